@@ -1,0 +1,1 @@
+//! Loads any NCCL network plugin through its C ABI, as NCCL does.

@@ -1,0 +1,3 @@
+//! The `rustnet` command.
+
+fn main() {}

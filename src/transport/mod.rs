@@ -1,0 +1,254 @@
+//! What a fabric must provide: devices, and links that carry bytes in order.
+//!
+//! Everything else (handshakes, matching, recovery, fall-back to TCP, GIN) is built on these
+//! traits. A link may fail at any moment and lose whatever it holds: the layers above open
+//! another and send again. No method may wait for the peer.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::Result;
+
+/// A kind of network.
+pub trait Transport: Send + Sync + 'static {
+    /// A short lower-case name. Two hosts use a transport only if both have one of this name.
+    fn name(&self) -> &'static str;
+
+    /// The usable devices, in the same order on every host. Other methods take an index into it.
+    fn devices(&self) -> &[Device];
+
+    /// One end of a new link on `device`, not yet connected.
+    fn link(&self, device: usize, options: &LinkOptions) -> Result<Box<dyn Link>>;
+
+    /// Makes `memory` usable by [`OneSided`] operations on `device` until the result is dropped.
+    /// `None` means that its bytes go through [`Link::send`] instead.
+    fn register(
+        &self,
+        _device: usize,
+        _memory: &Memory<'_>,
+    ) -> Result<Option<Arc<dyn Registration>>> {
+        Ok(None)
+    }
+
+    /// Whether `device` can carry traffic now. Called about ten times a second.
+    fn health(&self, _device: usize) -> Health {
+        Health::Up
+    }
+
+    /// How many links to spread one peer's one-sided writes over, on each device.
+    fn links_per_device(&self) -> usize {
+        1
+    }
+}
+
+/// One end of a reliable, ordered, two-way stream of bytes.
+///
+/// Both ends are made with [`Transport::link`], and each is given the other's
+/// [`address`](Self::address). Once a link is dropped, nothing may reach memory through it.
+pub trait Link: Send {
+    /// What the other end needs in order to reach this one: at most 512 bytes.
+    fn address(&self) -> Vec<u8>;
+
+    /// Joins this end to the one that gave `peer`. The bytes come from the network: check them.
+    fn connect(&mut self, peer: &[u8]) -> Result<()>;
+
+    /// Takes bytes from the front of `parts` and returns how many; 0 if there is no room now.
+    fn send(&mut self, parts: &[IoSlice<'_>]) -> Result<usize>;
+
+    /// Fills `parts` from the front and returns how many bytes; 0 if none has arrived.
+    /// The end of the stream is an error.
+    fn recv(&mut self, parts: &mut [IoSliceMut<'_>]) -> Result<usize>;
+
+    /// Like [`send`](Self::send), but `payload` stays unchanged until the peer has received it,
+    /// so its pages may be lent to the kernel instead of copied.
+    fn send_stable(&mut self, header: &[u8], payload: &[u8]) -> Result<usize> {
+        self.send(&[IoSlice::new(header), IoSlice::new(payload)])
+    }
+
+    /// Pushes on bytes that were taken but are still held here. True once none is left.
+    fn flush(&mut self) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// A descriptor that `epoll` reports when `recv` or `send` can go on. Without one the link is
+    /// polled.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Direct access to the peer's registered memory, if the fabric has it.
+    fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
+        None
+    }
+
+    /// What the fabric knows about this link. Not called per message.
+    fn status(&mut self) -> LinkStatus {
+        LinkStatus::default()
+    }
+}
+
+/// Operations on the peer's registered memory, which need no call at the peer.
+pub trait OneSided {
+    /// Queues `operation`, or returns false if there is no room now. It starts no later than the
+    /// next [`Link::send`], [`Link::flush`] or [`completed`](Self::completed). Bytes sent, and
+    /// additions posted, after a write take effect only once that write is in the peer's memory.
+    /// Each aligned 128 bytes of a write must become visible in ascending order.
+    ///
+    /// # Safety
+    /// The local range must lie in `operation.local` and stay valid until the operation has
+    /// completed or the link is dropped.
+    unsafe fn post(&mut self, operation: &Operation<'_>) -> Result<bool>;
+
+    /// How many operations have taken effect since the link was made. They complete in order.
+    fn completed(&mut self) -> Result<u64>;
+
+    /// Whether [`Action::Read`] and [`Action::Add`] work too. [`Action::Write`] always does.
+    fn reads_and_adds(&self) -> bool {
+        false
+    }
+}
+
+/// One access to the peer's memory.
+#[derive(Clone, Copy)]
+pub struct Operation<'a> {
+    /// What to do.
+    pub action: Action,
+    /// The registration, on this link's device, that holds the local range.
+    pub local: &'a dyn Registration,
+    /// The start of the local range.
+    pub local_address: usize,
+    /// The start of the peer's range, in its address space.
+    pub remote_address: u64,
+    /// The peer's [`Registration::remote_key`].
+    pub remote_key: u64,
+    /// Bytes, from 1 to 1 GiB; 8 for an addition.
+    pub len: usize,
+}
+
+/// What an [`Operation`] does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Copies the local range to the peer.
+    Write,
+    /// Copies the peer's range here.
+    Read,
+    /// Atomically adds to the peer's 64-bit word, and stores the old value in the local range.
+    Add(u64),
+}
+
+/// Memory that one device may access. Dropping the last reference ends that.
+pub trait Registration: Send + Sync {
+    /// What a peer must present to reach this memory.
+    fn remote_key(&self) -> u64;
+
+    /// What this device needs to reach it.
+    fn local_key(&self) -> u64 {
+        0
+    }
+
+    /// Whether the CPU must not touch it.
+    fn on_gpu(&self) -> bool {
+        false
+    }
+}
+
+/// A range to register.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory<'a> {
+    /// Its first byte.
+    pub address: usize,
+    /// Its length.
+    pub len: usize,
+    /// Whether it is GPU memory, which the CPU must not touch.
+    pub on_gpu: bool,
+    /// A dma-buf that backs it, and the range's offset in that.
+    pub dmabuf: Option<(BorrowedFd<'a>, u64)>,
+    /// Whether writes to it must not be reordered on the way from the NIC.
+    pub strict_order: bool,
+}
+
+/// A network device, as NCCL's topology search sees it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Device {
+    /// Unique on this host.
+    pub name: String,
+    /// The resolved sysfs path of its PCI function.
+    pub pci_path: Option<PathBuf>,
+    /// Devices with the same `guid` and `port` share one bandwidth budget.
+    pub guid: u64,
+    /// The port on the card.
+    pub port: i32,
+    /// In Mbit/s.
+    pub speed: u32,
+    /// In microseconds. It must be the same on all hosts, or ranks choose different algorithms.
+    pub latency: f32,
+    /// The rail that it is cabled to.
+    pub rail: Option<i16>,
+    /// The plane that it is cabled to.
+    pub plane: Option<i16>,
+    /// The NUMA node nearest to it.
+    pub numa_node: Option<u32>,
+    /// Whether GPU memory can be registered by address.
+    pub gpu_memory: bool,
+    /// Whether GPU memory can be registered through a dma-buf.
+    pub dmabuf: bool,
+}
+
+impl Device {
+    /// A device for host memory, with no place in the PCI tree and `speed` in Mbit/s.
+    pub fn new(name: impl Into<String>, guid: u64, speed: u32) -> Self {
+        Self {
+            name: name.into(),
+            pci_path: None,
+            guid,
+            port: 0,
+            speed,
+            latency: 0.0,
+            rail: None,
+            plane: None,
+            numa_node: None,
+            gpu_memory: false,
+            dmabuf: false,
+        }
+    }
+}
+
+/// The state of a device.
+#[derive(Clone, Debug)]
+pub enum Health {
+    /// It works.
+    Up,
+    /// It does not work now, for this reason, and may come back.
+    Down(String),
+    /// It is lost for good. Comms that use it fail with this error.
+    Fatal(crate::Error),
+}
+
+/// How a link will be used.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct LinkOptions {
+    /// The communicator's traffic class.
+    pub traffic_class: Option<u8>,
+}
+
+/// What a fabric knows about a link. Leave at its default whatever it does not know.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct LinkStatus {
+    /// The two ends as an operator would name them, such as two addresses.
+    pub route: String,
+    /// Bytes taken that the peer's host has not acknowledged.
+    pub backlog: usize,
+    /// For how long the peer's host has owed an acknowledgement and sent none. A peer that only
+    /// has no room is not silent.
+    pub silent_for: Duration,
+    /// The smoothed round-trip time.
+    pub round_trip: Option<Duration>,
+    /// Packets sent again.
+    pub retransmissions: u64,
+}
