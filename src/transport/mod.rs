@@ -4,6 +4,9 @@
 //! traits. A link may fail at any moment and lose whatever it holds: the layers above open
 //! another and send again. No method may wait for the peer.
 
+#[doc(hidden)]
+pub mod tcp;
+
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;

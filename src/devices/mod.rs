@@ -1,0 +1,158 @@
+//! The devices that NCCL sees: the fabric's or the host's interfaces, then any fused from them.
+
+mod fusion;
+
+use std::sync::{Arc, PoisonError, RwLock};
+
+use crate::events::{Event, Log};
+use crate::settings::{Settings, TransportChoice};
+use crate::transport::tcp::interfaces::{self, Interface};
+use crate::transport::{Device, Transport};
+use crate::{Error, ErrorKind, Plugin, Result};
+
+/// A device as NCCL is offered it.
+#[derive(Debug)]
+pub struct Offered {
+    /// Its properties.
+    pub device: Device,
+    /// Indices into the fabric's devices or, without a fabric, the interfaces; several if fused.
+    pub members: Vec<usize>,
+    /// The offered devices that it was fused from; for a plain device, itself.
+    pub parts: Vec<usize>,
+}
+
+/// The devices of this process.
+pub struct Devices {
+    interfaces: Vec<Interface>,
+    fabric: Option<Arc<dyn Transport>>,
+    /// The members of the plain devices, which come first in `offered`.
+    allowed: Vec<usize>,
+    offered: RwLock<Vec<Arc<Offered>>>,
+    fusion: fusion::Policy,
+}
+
+impl Devices {
+    /// Finds the devices that `settings` and the plugin allow, and chooses the transport.
+    pub fn discover<P: Plugin>(settings: &Settings, log: &Log) -> Result<Self> {
+        let _guard = log.enter();
+        let mut interfaces = interfaces::select(&settings.env)?;
+        interfaces.retain_mut(|interface| P::select_device("tcp", &mut interface.device));
+        if interfaces.is_empty() {
+            return Err(Error::usage(
+                "this plugin uses none of the network interfaces that NCCL_SOCKET_IFNAME allows",
+            ));
+        }
+        let (fabric, plain) = match choose_fabric::<P>(settings, log)? {
+            Some((fabric, devices)) => (Some(fabric), devices),
+            None => {
+                let devices = interfaces.iter().map(|interface| interface.device.clone());
+                (None, devices.enumerate().collect())
+            }
+        };
+        // NCCL keys its topology by name, and would silently merge the two.
+        for (position, (_, device)) in plain.iter().enumerate() {
+            if plain[..position].iter().any(|(_, d)| d.name == device.name) {
+                let text = format!("two devices are named {}", device.name);
+                return Err(Error::new(ErrorKind::Internal, text));
+            }
+        }
+        let allowed = plain.iter().map(|(member, _)| *member).collect();
+        let offered = plain
+            .into_iter()
+            .enumerate()
+            .map(|(dev, (member, device))| {
+                Arc::new(Offered {
+                    device,
+                    members: vec![member],
+                    parts: vec![dev],
+                })
+            });
+        Ok(Self {
+            fusion: fusion::Policy::new(settings, fabric.is_some())?,
+            interfaces,
+            fabric,
+            allowed,
+            offered: RwLock::new(offered.collect()),
+        })
+    }
+
+    /// Every interface that the filter allows; never empty.
+    pub fn interfaces(&self) -> &[Interface] {
+        &self.interfaces
+    }
+
+    /// The fabric, if the offered devices are its own and not the interfaces.
+    pub fn fabric(&self) -> Option<&Arc<dyn Transport>> {
+        self.fabric.as_ref()
+    }
+
+    /// The name of the transport that the offered devices belong to.
+    pub fn transport(&self) -> &'static str {
+        self.fabric().map_or("tcp", |fabric| fabric.name())
+    }
+
+    /// The member of each plain device. Recovery may use these and no others.
+    pub fn allowed(&self) -> &[usize] {
+        &self.allowed
+    }
+
+    /// How many devices there are, fused ones included.
+    pub fn count(&self) -> usize {
+        self.offered
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+            .len()
+    }
+
+    /// The device that NCCL calls `dev`.
+    pub fn get(&self, dev: usize) -> Result<Arc<Offered>> {
+        let offered = self.offered.read().unwrap_or_else(PoisonError::into_inner);
+        offered.get(dev).cloned().ok_or_else(|| {
+            let text = format!("there is no device {dev}, only {}", offered.len());
+            Error::new(ErrorKind::InvalidArgument, text)
+        })
+    }
+
+    /// Appends a device made of the plain devices `parts`, unless that would not help.
+    pub fn fuse(&self, parts: &[usize]) -> Result<usize> {
+        let mut offered = self.offered.write().unwrap_or_else(PoisonError::into_inner);
+        let fused = self.fusion.fuse(&offered[..self.allowed.len()], parts)?;
+        offered.push(Arc::new(fused));
+        Ok(offered.len() - 1)
+    }
+}
+
+/// A fabric, and those of its devices that the plugin selects, each with its index.
+type Fabric = (Arc<dyn Transport>, Vec<(usize, Device)>);
+
+fn choose_fabric<P: Plugin>(settings: &Settings, log: &Log) -> Result<Option<Fabric>> {
+    const REQUIRED: &str = "RUSTNET_TRANSPORT=rdma forbids TCP";
+    if settings.transport == TransportChoice::Tcp {
+        return Ok(None);
+    }
+    match (open_fabric::<P>(settings), settings.transport) {
+        (Ok(None), TransportChoice::Rdma) => Err(Error::usage(format_args!(
+            "{REQUIRED}, but this host shows no other device; in a container, pass the devices in"
+        ))),
+        (found, TransportChoice::Rdma) => found.map_err(|error| error.context(REQUIRED)),
+        (Ok(Some((fabric, _))), _) if settings.encrypted() => {
+            let fabric = fabric.name();
+            log.emit(Event::FabricUnencrypted { fabric });
+            Ok(None)
+        }
+        (Ok(found), _) => Ok(found),
+        (Err(error), _) => {
+            log.emit(Event::FabricUnusable { error: &error });
+            Ok(None)
+        }
+    }
+}
+
+fn open_fabric<P: Plugin>(settings: &Settings) -> Result<Option<Fabric>> {
+    let Some(fabric) = P::fabric(settings)? else {
+        return Ok(None);
+    };
+    let mut devices: Vec<_> = fabric.devices().iter().cloned().enumerate().collect();
+    devices.retain_mut(|(_, device)| P::select_device(fabric.name(), device));
+    Ok((!devices.is_empty()).then_some((fabric, devices)))
+}

@@ -1,0 +1,57 @@
+//! What can happen, as typed events, and their way to NCCL's logger.
+
+mod labels;
+mod log;
+
+use std::fmt;
+
+pub use labels::Labels;
+pub use log::{Level, Log, escape};
+
+use crate::Error;
+
+/// Declares each event once: its level, its fields and its text.
+macro_rules! events {
+    ($($level:ident $name:ident { $($field:ident: $type:ty),* $(,)? } => $text:literal;)*) => {
+        /// Something worth a line in the log.
+        #[allow(missing_docs)]
+        pub enum Event<'a> {
+            $($name { $($field: $type),* },)*
+        }
+
+        impl Event<'_> {
+            /// How loudly to say it.
+            pub fn level(&self) -> Level {
+                match self {
+                    $(Self::$name { .. } => Level::$level,)*
+                }
+            }
+        }
+
+        impl fmt::Display for Event<'_> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                match self {
+                    $(Self::$name { $($field),* } => write!(f, $text),)*
+                }
+            }
+        }
+    };
+}
+
+events! {
+    Start Started { version: &'a str, transport: &'a str, devices: &'a str }
+        => "rustnet {version}, transport {transport}, devices {devices}";
+    Warn UnknownSetting { name: &'a str, nearest: &'a str }
+        => "{name} is not a setting and is ignored; the nearest is {nearest}";
+    Warn CallFailed { call: &'a str, error: &'a Error } => "{call}: {error}";
+    Warn FabricUnusable { error: &'a Error }
+        => "using TCP, which is slower: {error} (RUSTNET_TRANSPORT=tcp silences this, and \
+            RUSTNET_TRANSPORT=rdma makes it an error)";
+    Warn FabricUnencrypted { fabric: &'a str }
+        => "using TCP, because RUSTNET_KEY_FILE is set and {fabric} traffic is not encrypted; \
+            choose with RUSTNET_TRANSPORT=tcp or RUSTNET_TRANSPORT=rdma";
+    Start Fused { name: &'a str, speed: u32 } => "fused {name}, {speed} Mbit/s";
+    Start NotFused { error: &'a Error } => "{error}";
+    Start MetricsServed { address: std::net::SocketAddr } => "counters at http://{address}/metrics";
+    Warn MetricsUnavailable { error: &'a Error } => "the job runs on without counters: {error}";
+}

@@ -1,0 +1,42 @@
+//! What sets one plugin apart from another.
+
+use std::ffi::CStr;
+use std::sync::Arc;
+
+use crate::Result;
+use crate::settings::Settings;
+use crate::transport::{Device, Transport};
+
+/// A plugin: a name, and whatever differs from plain TCP with our defaults.
+pub trait Plugin: 'static {
+    /// What NCCL logs, and what `NCCL_NET` selects.
+    const NAME: &'static CStr;
+
+    /// Values for `RUSTNET_*` variables, and for the `NCCL_*` ones that the plugin reads, which
+    /// hold unless the user sets them. NCCL itself does not see them.
+    const DEFAULTS: &'static [(&'static str, &'static str)] = &[];
+
+    /// The fabric to use in place of TCP. `None` means that this host has no such hardware. An
+    /// error means that it has some but cannot use it, and is shown to the user as the reason.
+    fn fabric(_settings: &Settings) -> Result<Option<Arc<dyn Transport>>> {
+        Ok(None)
+    }
+
+    /// Says whether to use `device`, and may change what NCCL is told about it. `transport` is
+    /// `"tcp"` or the fabric's name.
+    fn select_device(_transport: &str, _device: &mut Device) -> bool {
+        true
+    }
+
+    /// The traffic class for a communicator that asked for `requested`.
+    fn traffic_class(requested: Option<u8>) -> Option<u8> {
+        requested
+    }
+}
+
+/// rustnet itself: RDMA verbs where they work, and TCP otherwise.
+pub struct Rustnet;
+
+impl Plugin for Rustnet {
+    const NAME: &'static CStr = c"rustnet";
+}

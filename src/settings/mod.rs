@@ -1,0 +1,100 @@
+//! Settings: our own `RUSTNET_*` variables, and NCCL's, read the way NCCL reads them.
+
+mod environment;
+mod name_list;
+mod table;
+
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+pub use environment::{Environment, Source};
+pub use name_list::{NameEntry, NameList};
+#[doc(hidden)]
+pub use table::{SETTINGS, Setting};
+
+use crate::Result;
+
+/// The settings in force.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The most worker threads to start; `None` follows the free cores.
+    pub threads: Option<usize>,
+    /// For how long a peer may be unreachable before its comms fail.
+    pub peer_timeout: Duration,
+    /// The ports that listeners may use.
+    pub port_range: Option<RangeInclusive<u16>>,
+    /// Which devices NCCL is offered.
+    pub transport: TransportChoice,
+    /// Whether GIN devices are offered.
+    pub gin: bool,
+    /// Who applies GIN signals.
+    pub gin_signals: GinSignals,
+    /// Whether counters are served to `rustnet top`.
+    pub metrics: bool,
+    /// Where counters are served over HTTP: an address with port 0, and the ports to try.
+    pub metrics_listen: Option<(SocketAddr, RangeInclusive<u16>)>,
+    /// The variables that these settings came from, NCCL's included.
+    pub env: Environment,
+    /// The SHA-256 digest of the shared key.
+    pub(crate) key: Option<[u8; 32]>,
+}
+
+/// The value of `RUSTNET_TRANSPORT`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TransportChoice {
+    /// The plugin's fabric where it works, and TCP otherwise.
+    Auto,
+    /// TCP only.
+    Tcp,
+    /// The plugin's fabric, asked for by name: never TCP.
+    Rdma,
+}
+
+/// The value of `RUSTNET_GIN_SIGNALS`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GinSignals {
+    /// The NIC's atomic add where there is one, and the target otherwise.
+    Auto,
+    /// Always the target, which makes signals survive any failover.
+    Target,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            threads: None,
+            peer_timeout: Duration::from_secs(30),
+            port_range: None,
+            transport: TransportChoice::Auto,
+            gin: true,
+            gin_signals: GinSignals::Auto,
+            metrics: true,
+            metrics_listen: None,
+            env: Environment::default(),
+            key: None,
+        }
+    }
+}
+
+impl Settings {
+    /// The settings that this process's environment gives.
+    pub fn from_env() -> Result<Self> {
+        Self::parse(Environment::capture(&[]))
+    }
+
+    /// The settings that `env` gives. An error names the variable and what it allows.
+    pub fn parse(env: Environment) -> Result<Self> {
+        let mut settings = Self::default();
+        for setting in SETTINGS {
+            setting.apply(&env, &mut settings)?;
+        }
+        Ok(Self { env, ..settings })
+    }
+
+    /// Whether TCP traffic is encrypted.
+    pub fn encrypted(&self) -> bool {
+        self.key.is_some()
+    }
+}

@@ -1,0 +1,320 @@
+//! Finds the host's network interfaces, and chooses among them as NCCL's users expect.
+
+use std::ffi::CStr;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6, ToSocketAddrs};
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::{fs, io, ptr};
+
+use crate::settings::{Environment, NameList};
+use crate::transport::Device;
+use crate::{Error, Result};
+
+/// What NCCL assumes for a link whose speed is unknown, in Mbit/s.
+const UNKNOWN_SPEED: u32 = 10_000;
+
+/// An interface that can carry traffic.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Interface {
+    /// The kernel's name for it.
+    pub name: String,
+    /// The kernel's number for it.
+    pub index: u32,
+    /// Its best address, with port 0 and, if that is link-local, the scope.
+    pub address: SocketAddr,
+    /// The length of that address's subnet prefix.
+    pub prefix_len: u8,
+    /// The largest packet.
+    pub mtu: u32,
+    /// What NCCL is told about it.
+    pub device: Device,
+}
+
+impl Interface {
+    /// Whether `other` is on this interface's subnet.
+    pub fn reaches(&self, other: IpAddr) -> bool {
+        let differing = match (self.address.ip(), other) {
+            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+            _ => return false,
+        };
+        differing >= self.prefix_len.into()
+    }
+}
+
+/// Any interface of the host, and whether it is used.
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    /// The interface. Its address is unspecified if it has none.
+    pub interface: Interface,
+    /// Why it is not used.
+    pub unused: Option<String>,
+    tunnel: bool,
+}
+
+/// The interfaces to use, in NCCL's order. Having none is an error that says why.
+pub fn select(env: &Environment) -> Result<Vec<Interface>> {
+    let (mut chosen, mut reasons) = (Vec::new(), Vec::new());
+    for candidate in survey(env)? {
+        match candidate.unused {
+            None => chosen.push(candidate.interface),
+            Some(reason) => reasons.push(format!("{}: {reason}", candidate.interface.name)),
+        }
+    }
+    if chosen.is_empty() {
+        reasons.truncate(8);
+        return Err(Error::usage(format_args!(
+            "no usable network interface ({}); bring one up or correct NCCL_SOCKET_IFNAME, and \
+             see `rustnet doctor`",
+            reasons.join("; ")
+        )));
+    }
+    Ok(chosen)
+}
+
+/// Every interface of the host, each with its verdict.
+pub fn survey(env: &Environment) -> Result<Vec<Candidate>> {
+    let ipv4 = env.parsed(
+        "NCCL_SOCKET_FAMILY",
+        "AF_INET or AF_INET6",
+        |text| match text.to_ascii_uppercase().as_str() {
+            "AF_INET" => Some(true),
+            "AF_INET6" => Some(false),
+            _ => None,
+        },
+    )?;
+    let entries = entries().map_err(|cause| Error::os("cannot list network interfaces", cause))?;
+    let mut candidates = candidates(&entries, ipv4);
+
+    // NCCL ignores a value of one character, and its bootstrap must agree with us.
+    let filter = env.text("NCCL_SOCKET_IFNAME").filter(|text| text.len() > 1);
+    match filter.zip(env.names("NCCL_SOCKET_IFNAME")?) {
+        Some((text, list)) => apply_filter(&mut candidates, text, &list),
+        None => apply_default_order(&mut candidates, root_address(env)),
+    }
+    let used = candidates.iter_mut().filter(|c| c.unused.is_none());
+    for (position, candidate) in used.enumerate() {
+        // Equal positions on different hosts count as one rail, as with NCCL's own transport.
+        candidate.interface.device.guid = position as u64;
+    }
+    Ok(candidates)
+}
+
+fn apply_filter(candidates: &mut [Candidate], text: &str, list: &NameList) {
+    for candidate in candidates.iter_mut() {
+        if !list.allows(&candidate.interface.name, None) {
+            candidate.unused = Some(format!("left out by NCCL_SOCKET_IFNAME={text}"));
+        }
+    }
+    // Whoever lists what to leave out cannot foresee every stray veth.
+    if list.excludes() {
+        keep_best(candidates, |candidate| match candidate.doubt() {
+            Some(doubt) => (1, doubt),
+            None if candidate.interface.address.ip().is_loopback() => (2, "loopback"),
+            None => (0, ""),
+        });
+    }
+}
+
+fn apply_default_order(candidates: &mut [Candidate], root: Option<IpAddr>) {
+    keep_best(candidates, |candidate| {
+        let named = |prefix| candidate.interface.name.starts_with(prefix);
+        match candidate.doubt() {
+            None if named("ib") => (0, ""),
+            _ if root.is_some_and(|root| candidate.interface.reaches(root)) => {
+                (1, "not InfiniBand")
+            }
+            _ if named("docker") => (4, "a container bridge"),
+            _ if named("lo") => (5, "loopback"),
+            _ if named("virbr") => (6, "a virtual machine bridge"),
+            Some(doubt) => (3, doubt),
+            None if root.is_some() => (2, "neither InfiniBand nor on NCCL_COMM_ID's subnet"),
+            None => (2, "not InfiniBand"),
+        }
+    });
+}
+
+/// Keeps the usable candidates of the lowest rank. `rank` also says what is wrong with the others.
+fn keep_best(candidates: &mut [Candidate], rank: impl Fn(&Candidate) -> (u8, &'static str)) {
+    let usable = candidates.iter().filter(|c| c.unused.is_none());
+    let Some(best) = usable.min_by_key(|c| rank(c).0) else {
+        return;
+    };
+    let (best, preferred) = (rank(best).0, best.interface.name.clone());
+    for candidate in candidates.iter_mut().filter(|c| c.unused.is_none()) {
+        let (rank, flaw) = rank(candidate);
+        candidate.unused = (rank > best).then(|| format!("{flaw}; {preferred} is preferred"));
+    }
+}
+
+impl Candidate {
+    /// Why other hosts probably cannot reach it.
+    fn doubt(&self) -> Option<&'static str> {
+        if link_local(self.interface.address.ip()) {
+            Some("only a link-local address")
+        } else {
+            self.tunnel.then_some("a tunnel")
+        }
+    }
+}
+
+fn link_local(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    }
+}
+
+fn root_address(env: &Environment) -> Option<IpAddr> {
+    let mut addresses = env.text("NCCL_COMM_ID")?.to_socket_addrs().ok()?;
+    Some(addresses.next()?.ip())
+}
+
+/// One record of `getifaddrs`.
+struct Entry {
+    name: String,
+    flags: libc::c_int,
+    address: Option<(IpAddr, u8)>,
+}
+
+fn candidates(entries: &[Entry], ipv4: Option<bool>) -> Vec<Candidate> {
+    let address = |entry: &Entry| {
+        let (ip, prefix_len) = entry.address?;
+        ipv4.is_none_or(|ipv4| ipv4 == ip.is_ipv4())
+            .then_some((ip, prefix_len))
+    };
+    // The first record of each name wins, and the sort is stable: NCCL's order, but an address
+    // that only neighbours can reach comes last.
+    let mut entries: Vec<_> = entries.iter().collect();
+    entries.sort_by_key(|entry| address(entry).map_or(2, |(ip, _)| u8::from(link_local(ip))));
+
+    let mut candidates: Vec<Candidate> = Vec::new();
+    for entry in entries {
+        if candidates.iter().any(|c| c.interface.name == entry.name) {
+            continue;
+        }
+        let unused = if entry.flags & libc::IFF_UP == 0 {
+            Some("down")
+        } else if entry.flags & libc::IFF_RUNNING == 0 {
+            Some("no carrier")
+        } else if address(entry).is_some() {
+            None
+        } else if ipv4.is_some() {
+            Some("no address of NCCL_SOCKET_FAMILY")
+        } else {
+            Some("no address")
+        };
+        let (ip, prefix_len) = address(entry).unwrap_or((IpAddr::from([0; 4]), 0));
+        candidates.push(Candidate {
+            interface: describe(&entry.name, ip, prefix_len),
+            unused: unused.map(String::from),
+            tunnel: entry.flags & libc::IFF_POINTOPOINT != 0,
+        });
+    }
+    candidates
+}
+
+fn describe(name: &str, ip: IpAddr, prefix_len: u8) -> Interface {
+    let index = query(name, libc::SIOCGIFINDEX as _).unwrap_or(0);
+    let mut device = Device::new(name, 0, UNKNOWN_SPEED);
+    let sysfs = Path::new("/sys/class/net").join(name);
+    // After `unshare`, sysfs still shows the interfaces of the namespace that mounted it.
+    if number(&sysfs.join("ifindex")) == Some(index) {
+        let speed = number(&sysfs.join("speed")).filter(|speed| *speed > 0);
+        device.speed = speed.unwrap_or(UNKNOWN_SPEED);
+        device.pci_path = pci_function(&sysfs);
+        device.numa_node =
+            (device.pci_path.as_ref()).and_then(|pci| number(&pci.join("numa_node")));
+    }
+    Interface {
+        name: name.into(),
+        index,
+        address: match ip {
+            IpAddr::V6(v6) if link_local(ip) => SocketAddrV6::new(v6, 0, 0, index).into(),
+            _ => SocketAddr::new(ip, 0),
+        },
+        prefix_len,
+        mtu: query(name, libc::SIOCGIFMTU as _).unwrap_or(0),
+        device,
+    }
+}
+
+/// The number in a sysfs file; `None` also for the -1 that means unknown.
+fn number(path: &Path) -> Option<u32> {
+    fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+/// The PCI function behind an interface. A virtio device sits one level below it.
+fn pci_function(sysfs: &Path) -> Option<PathBuf> {
+    let device = fs::canonicalize(sysfs.join("device")).ok()?;
+    let on_pci =
+        |path: &&Path| fs::read_link(path.join("subsystem")).is_ok_and(|bus| bus.ends_with("pci"));
+    device.ancestors().take(2).find(on_pci).map(Path::to_owned)
+}
+
+/// Asks the kernel for one integer about an interface.
+fn query(name: &str, request: libc::Ioctl) -> Option<u32> {
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None).ok()?;
+    // SAFETY: all zeroes is a valid `ifreq`.
+    let mut query: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (to, from) in query.ifr_name[..libc::IFNAMSIZ - 1]
+        .iter_mut()
+        .zip(name.bytes())
+    {
+        *to = from as libc::c_char;
+    }
+    // SAFETY: these requests take an `ifreq` and store an int at the start of its union.
+    unsafe {
+        let done = libc::ioctl(socket.as_raw_fd(), request, &mut query) == 0;
+        done.then_some(query.ifr_ifru.ifru_mtu as u32)
+    }
+}
+
+fn entries() -> io::Result<Vec<Entry>> {
+    let mut list = ptr::null_mut();
+    // SAFETY: `list` is a valid place for the result.
+    if unsafe { libc::getifaddrs(&mut list) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let mut entries = Vec::new();
+    // SAFETY: the records, and the names and addresses that they point to, live until freed here.
+    unsafe {
+        let mut next = list;
+        while let Some(record) = next.as_ref() {
+            let label = CStr::from_ptr(record.ifa_name).to_string_lossy();
+            let prefix_len = match ip_address(record.ifa_netmask) {
+                Some(IpAddr::V4(mask)) => mask.to_bits().count_ones(),
+                Some(IpAddr::V6(mask)) => mask.to_bits().count_ones(),
+                None => 0,
+            };
+            entries.push(Entry {
+                // `eth0:1` labels a further address of `eth0`.
+                name: label.split(':').next().unwrap_or_default().into(),
+                flags: record.ifa_flags as libc::c_int,
+                address: ip_address(record.ifa_addr).map(|ip| (ip, prefix_len as u8)),
+            });
+            next = record.ifa_next;
+        }
+        libc::freeifaddrs(list);
+    }
+    Ok(entries)
+}
+
+/// # Safety
+/// `address` is null, or points to a socket address of the family that it states.
+unsafe fn ip_address(address: *const libc::sockaddr) -> Option<IpAddr> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match address.as_ref()?.sa_family.into() {
+            libc::AF_INET => {
+                let address = address.cast::<libc::sockaddr_in>().read_unaligned();
+                Some(address.sin_addr.s_addr.to_ne_bytes().into())
+            }
+            libc::AF_INET6 => {
+                let address = address.cast::<libc::sockaddr_in6>().read_unaligned();
+                Some(address.sin6_addr.s6_addr.into())
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! TCP over the host's network interfaces.
+
+pub mod interfaces;
