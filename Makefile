@@ -1,0 +1,28 @@
+# make demo    build, move checked data through the plugin on loopback, and show the speed
+# make test    run every test that needs no GPU
+# make lint    check the format, lints and documentation of all code
+#
+# Each installs what it lacks: see scripts/setup.
+
+# The NCCL whose built-in transports the tests and benchmarks compare with.
+export LIBNCCL ?= $(CURDIR)/.venv/libnccl.so.2
+RELEASE := $(abspath $(or $(CARGO_TARGET_DIR),target))/release
+
+.PHONY: build demo test lint
+
+build:
+	@scripts/setup build
+	cargo build --release --locked
+
+demo: build
+	@scripts/setup nccl || echo "Going on without NCCL to compare with."
+	@"$(RELEASE)/rustnet" bench --sizes 8,64K,1M $$(test -e "$(LIBNCCL)" && echo --against)
+	@printf '\nTo use it with NCCL:\n\n    export NCCL_NET_PLUGIN=%s\n\n' "$(RELEASE)/librustnet.so"
+
+test:
+	@scripts/setup build nccl test
+	cargo test --workspace --locked --no-fail-fast
+
+lint:
+	@scripts/setup build lint
+	@scripts/lint
