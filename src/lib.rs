@@ -5,6 +5,7 @@ pub mod devices;
 mod error;
 #[doc(hidden)]
 pub mod events;
+pub mod memory;
 mod plugin;
 pub mod settings;
 pub mod transport;

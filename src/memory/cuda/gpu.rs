@@ -1,0 +1,136 @@
+//! What the process keeps for each GPU. None of it is ever freed: freeing waits for running
+//! kernels, and one of those may be waiting for us.
+
+use std::ffi::c_int;
+use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock};
+
+use super::driver::{self, Driver, Handle, call};
+use super::lock;
+use super::pool::Pools;
+use crate::Result;
+
+/// Pairs of streams, which users share in turn. Each further stream is another chance to share
+/// a hardware queue with the application.
+const STREAM_PAIRS: usize = 2;
+
+/// The CUDA context in which copies run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CopyContext {
+    /// The device's primary context, which the application uses.
+    #[default]
+    Shared,
+    /// One of our own, with its own locks and queues. It sees only memory mapped by `cuMemMap`.
+    Private,
+}
+
+pub struct Gpu {
+    pub driver: &'static Driver,
+    pub context: Handle,
+    /// The device, the kind of context, and the primary context's id, which a reset changes.
+    key: (c_int, CopyContext, u64),
+    streams: [[Handle; 2]; STREAM_PAIRS],
+    users: AtomicUsize,
+    pools: OnceLock<Result<Pools>>,
+    pub spare_events: Mutex<Vec<Handle>>,
+    pub spare_buffers: Mutex<Vec<usize>>,
+}
+
+impl Gpu {
+    /// The device that holds `address`.
+    pub fn holding(address: usize) -> Result<c_int> {
+        let driver = Driver::get()?;
+        let (mut ordinal, mut device) = (0 as c_int, 0);
+        // SAFETY: the results go to locals of the types that the driver expects.
+        unsafe {
+            let (result, what) = ((&raw mut ordinal).cast(), driver::POINTER_DEVICE_ORDINAL);
+            call!(driver, cuPointerGetAttribute(result, what, address as u64))
+                .map_err(|error| error.context(format_args!("{address:#x} is not GPU memory")))?;
+            call!(driver, cuDeviceGet(&mut device, ordinal))?;
+        }
+        Ok(device)
+    }
+
+    /// The device of this thread's context.
+    pub fn current() -> Result<c_int> {
+        let (driver, mut device) = (Driver::get()?, 0);
+        // SAFETY: the result goes to a local.
+        unsafe { call!(driver, cuCtxGetDevice(&mut device)) }?;
+        Ok(device)
+    }
+
+    pub fn get(device: c_int, kind: CopyContext) -> Result<&'static Self> {
+        static GPUS: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
+        let driver = Driver::get()?;
+        let (mut context, mut id) = (Handle::default(), 0);
+        // SAFETY: the results go to locals.
+        unsafe {
+            call!(driver, cuDevicePrimaryCtxRetain(&mut context, device))?;
+            if let Some(get_id) = driver.cuCtxGetId {
+                get_id(context, &mut id);
+            }
+        }
+        let key = (device, kind, id);
+        let mut gpus = lock(&GPUS);
+        if let Some(gpu) = gpus.iter().find(|gpu| gpu.key == key) {
+            return Ok(gpu);
+        }
+        if kind == CopyContext::Private {
+            // SAFETY: as above. A new context becomes current, which the second call undoes.
+            driver.within(context, || unsafe {
+                call!(driver, cuCtxCreate_v2(&mut context, 0, device))?;
+                call!(driver, cuCtxPopCurrent_v2(&mut Handle::default()))
+            })?;
+        }
+        let mut streams = [[Handle::default(); 2]; STREAM_PAIRS];
+        // SAFETY: as above.
+        driver.within(context, || unsafe {
+            let (mut lowest, mut highest) = (0, 0);
+            call!(
+                driver,
+                cuCtxGetStreamPriorityRange(&mut lowest, &mut highest)
+            )?;
+            let flags = driver::STREAM_NON_BLOCKING;
+            (streams.as_flattened_mut().iter_mut()).try_for_each(|stream| {
+                call!(driver, cuStreamCreateWithPriority(stream, flags, highest))
+            })
+        })?;
+        let gpu = Box::leak(Box::new(Self {
+            driver,
+            context,
+            key,
+            streams,
+            users: AtomicUsize::new(0),
+            pools: OnceLock::new(),
+            spare_events: Mutex::default(),
+            spare_buffers: Mutex::default(),
+        }));
+        gpus.push(gpu);
+        Ok(gpu)
+    }
+
+    /// A stream for copies from the GPU, and one for copies to it.
+    pub fn streams(&self) -> [Handle; 2] {
+        self.streams[self.users.fetch_add(1, Ordering::Relaxed) % STREAM_PAIRS]
+    }
+
+    pub fn pools(&'static self) -> Result<&'static Pools> {
+        let pools = self
+            .pools
+            .get_or_init(|| self.pin(Pools::BYTES).map(Pools::new));
+        pools.as_ref().map_err(Clone::clone)
+    }
+
+    /// The address of `len` new bytes of pinned host memory.
+    pub fn pin(&self, len: usize) -> Result<usize> {
+        let mut start = ptr::null_mut();
+        // SAFETY: the result goes to a local, and on success points to `len` bytes.
+        self.driver.within(self.context, || unsafe {
+            let flags = driver::HOST_ALLOC_PORTABLE;
+            call!(self.driver, cuMemHostAlloc(&mut start, len, flags))?;
+            start.cast::<u8>().write_bytes(0, len);
+            Ok(start as usize)
+        })
+    }
+}

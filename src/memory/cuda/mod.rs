@@ -1,0 +1,150 @@
+//! Reaching GPU memory without a NIC that can: the copy engines, through pinned host memory.
+//!
+//! A kernel may be spinning until our copy arrives, so nothing here waits for a kernel: no default
+//! stream, no pageable buffer, no free, and no device-to-device copy, which can need a free SM.
+
+mod driver;
+mod gpu;
+mod pool;
+mod queue;
+
+use std::ops::Range;
+use std::slice;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub use gpu::CopyContext;
+use gpu::Gpu;
+use pool::Pools;
+pub use pool::{Block, LARGE_BLOCK, SMALL_BLOCK};
+pub use queue::{Queue, Ticket};
+
+use crate::Result;
+
+/// Pipelined copies in both directions, through blocks that all users of the GPU share.
+pub struct Copier {
+    pools: &'static Pools,
+    /// Copies from the GPU.
+    pub downloads: Queue,
+    /// Copies to the GPU.
+    pub uploads: Queue,
+}
+
+impl Copier {
+    /// For this thread's GPU, or else the one that holds `gpu_address`: a window may be backed by
+    /// host memory, which names no GPU. Only the first one for a GPU allocates.
+    pub fn new(gpu_address: usize, context: CopyContext) -> Result<Self> {
+        let device = Gpu::current().or_else(|_| Gpu::holding(gpu_address))?;
+        let gpu = Gpu::get(device, context)?;
+        let [downloads, uploads] = gpu.streams().map(|stream| Queue::new(gpu, stream));
+        Ok(Self {
+            pools: gpu.pools()?,
+            downloads,
+            uploads,
+        })
+    }
+
+    /// Where all blocks lie.
+    pub fn pinned(&self) -> Range<usize> {
+        self.pools.start..self.pools.start + Pools::BYTES
+    }
+
+    /// A block for bytes on their way to a peer, if one is free.
+    pub fn outbound(&self, len: usize) -> Option<Block> {
+        self.pools.outbound.take(len)
+    }
+
+    /// A block for bytes on their way to the GPU, if one is free.
+    pub fn inbound(&self, len: usize) -> Option<Block> {
+        self.pools.inbound.take(len)
+    }
+
+    /// Starts to copy `block` to the GPU, and gives it back to its pool afterwards.
+    ///
+    /// # Safety
+    /// The range at `gpu_address` must stay mapped until the copy has finished.
+    pub unsafe fn upload(&mut self, block: Block, gpu_address: usize) -> Result<Ticket> {
+        // SAFETY: the queue holds the block, and the caller vouches for the other range.
+        let ticket = unsafe {
+            self.uploads
+                .upload(block.address(), gpu_address, block.size())
+        };
+        self.uploads.hold(block);
+        ticket
+    }
+}
+
+/// One pinned buffer, and copies that return when they are complete.
+pub struct Staging {
+    gpu: &'static Gpu,
+    queue: Queue,
+    buffer: usize,
+}
+
+impl Staging {
+    /// The most bytes in one copy.
+    pub const CAPACITY: usize = 1 << 20;
+
+    /// For the GPU that holds `gpu_address`. It takes over the buffer of a dropped one if it can.
+    pub fn new(gpu_address: usize) -> Result<Self> {
+        let gpu = Gpu::get(Gpu::holding(gpu_address)?, CopyContext::Shared)?;
+        let spare = lock(&gpu.spare_buffers).pop();
+        let buffer = spare.map_or_else(|| gpu.pin(Self::CAPACITY), Ok)?;
+        Ok(Self {
+            gpu,
+            queue: Queue::new(gpu, gpu.streams()[0]),
+            buffer,
+        })
+    }
+
+    /// The pinned buffer.
+    pub fn buffer(&mut self) -> &mut [u8] {
+        // SAFETY: the buffer is initialised, never freed and ours alone.
+        unsafe { slice::from_raw_parts_mut(self.buffer as *mut u8, Self::CAPACITY) }
+    }
+
+    /// Copies `len` bytes from the GPU to the front of the buffer.
+    ///
+    /// # Safety
+    /// The range must be mapped memory of this GPU.
+    pub unsafe fn read(&mut self, gpu_address: usize, len: usize) -> Result<&[u8]> {
+        assert!(len <= Self::CAPACITY);
+        // SAFETY: the buffer is large enough, and the caller vouches for the other range.
+        unsafe { self.queue.download(gpu_address, self.buffer, len) }?;
+        self.queue.drain()?;
+        Ok(&self.buffer()[..len])
+    }
+
+    /// Copies the first `len` bytes of the buffer to the GPU.
+    ///
+    /// # Safety
+    /// As for [`Self::read`].
+    pub unsafe fn write(&mut self, gpu_address: usize, len: usize) -> Result<()> {
+        assert!(len <= Self::CAPACITY);
+        // SAFETY: the buffer is large enough, and the caller vouches for the other range.
+        unsafe { self.queue.upload(self.buffer, gpu_address, len) }?;
+        self.queue.drain()
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        if self.queue.is_idle() {
+            lock(&self.gpu.spare_buffers).push(self.buffer);
+        }
+    }
+}
+
+/// What to tell the user when a copy has not run for `time`.
+pub fn stuck(time: Duration) -> String {
+    format!(
+        "a copy to or from the GPU has not run for {} s, probably because it is queued behind a \
+         kernel that waits for it; set CUDA_DEVICE_MAX_CONNECTIONS=32 and CUDA_MODULE_LOADING=EAGER",
+        time.as_secs()
+    )
+}
+
+/// The lists here are whole between any two statements, so a panic elsewhere spoils none.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,98 @@
+//! Pinned host memory, lent out in blocks of two sizes.
+
+use std::ops::{Deref, DerefMut};
+use std::slice;
+use std::sync::Mutex;
+
+use super::lock;
+
+/// The most that a small block holds.
+pub const SMALL_BLOCK: usize = 16 << 10;
+/// The most that any block holds.
+pub const LARGE_BLOCK: usize = 512 << 10;
+/// Size and count, for each direction.
+const CLASSES: [(usize, usize); 2] = [(SMALL_BLOCK, 256), (LARGE_BLOCK, 32)];
+
+type FreeList = Mutex<Vec<usize>>;
+
+/// Each direction has its own blocks, or two hosts could fill theirs with data for each other
+/// and have no room to receive.
+pub struct Pools {
+    pub start: usize,
+    pub outbound: Pool,
+    pub inbound: Pool,
+}
+
+pub struct Pool([FreeList; 2]);
+
+/// Pinned bytes, which go back to their pool when dropped.
+pub struct Block {
+    address: usize,
+    len: usize,
+    home: &'static FreeList,
+}
+
+impl Pools {
+    pub const BYTES: usize = 2 * (CLASSES[0].0 * CLASSES[0].1 + CLASSES[1].0 * CLASSES[1].1);
+
+    /// Divides up the [`Self::BYTES`] at `start`, which must never be freed.
+    pub fn new(start: usize) -> Self {
+        let mut next = start;
+        let mut pool = || {
+            Pool(CLASSES.map(|(size, count)| {
+                let first = next;
+                next += size * count;
+                Mutex::new((first..next).step_by(size).collect())
+            }))
+        };
+        Self {
+            start,
+            outbound: pool(),
+            inbound: pool(),
+        }
+    }
+}
+
+impl Pool {
+    /// A block of `len` bytes, unless all of that size are in use.
+    pub fn take(&'static self, len: usize) -> Option<Block> {
+        assert!(len <= LARGE_BLOCK);
+        let home = &self.0[usize::from(len > SMALL_BLOCK)];
+        let address = lock(home).pop()?;
+        Some(Block { address, len, home })
+    }
+}
+
+impl Block {
+    /// For those who fill or read it behind Rust's back.
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    /// Its length, which may be asked while it is being filled.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+}
+
+impl Deref for Block {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the pool gave these initialised bytes to this block alone.
+        unsafe { slice::from_raw_parts(self.address as *const u8, self.len) }
+    }
+}
+
+impl DerefMut for Block {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`.
+        unsafe { slice::from_raw_parts_mut(self.address as *mut u8, self.len) }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        lock(self.home).push(self.address);
+    }
+}

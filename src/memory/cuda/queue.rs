@@ -1,0 +1,177 @@
+//! Asynchronous copies on one stream, counted as they complete.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+use std::{mem, thread};
+
+use super::driver::{self, Handle, call};
+use super::gpu::Gpu;
+use super::lock;
+use super::pool::Block;
+use crate::{Error, ErrorKind, Result};
+
+/// How long a caller that must wait for a copy does so.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// Bytes after which an event is recorded at once, so that the next stage can start on them.
+const MARK_EVERY: usize = 128 << 10;
+
+/// The number of a copy in its [`Queue`], from 1.
+pub type Ticket = u64;
+
+/// Copies that complete in the order in which they were started.
+pub struct Queue {
+    gpu: &'static Gpu,
+    stream: Handle,
+    started: Ticket,
+    finished: Ticket,
+    /// Bytes started since the last event. One event covers a run of small copies.
+    unmarked: usize,
+    marks: VecDeque<(Ticket, Handle)>,
+    held: VecDeque<(Ticket, Block)>,
+}
+
+impl Queue {
+    pub(super) fn new(gpu: &'static Gpu, stream: Handle) -> Self {
+        Self {
+            gpu,
+            stream,
+            started: 0,
+            finished: 0,
+            unmarked: 0,
+            marks: VecDeque::new(),
+            held: VecDeque::new(),
+        }
+    }
+
+    /// Starts to copy from the GPU.
+    ///
+    /// # Safety
+    /// Both ranges must stay valid, and the pinned one untouched, until the copy has finished.
+    pub unsafe fn download(&mut self, gpu: usize, pinned: usize, len: usize) -> Result<Ticket> {
+        let (driver, stream) = (self.gpu.driver, self.stream);
+        // SAFETY: the caller vouches for the ranges.
+        self.start(len, || unsafe {
+            call!(
+                driver,
+                cuMemcpyDtoHAsync_v2(pinned as *mut _, gpu as u64, len, stream)
+            )
+        })
+    }
+
+    /// Starts to copy to the GPU.
+    ///
+    /// # Safety
+    /// As for [`Self::download`].
+    pub unsafe fn upload(&mut self, pinned: usize, gpu: usize, len: usize) -> Result<Ticket> {
+        let (driver, stream) = (self.gpu.driver, self.stream);
+        // SAFETY: the caller vouches for the ranges.
+        self.start(len, || unsafe {
+            call!(
+                driver,
+                cuMemcpyHtoDAsync_v2(gpu as u64, pinned as *const _, len, stream)
+            )
+        })
+    }
+
+    fn start(&mut self, len: usize, copy: impl FnOnce() -> Result<()>) -> Result<Ticket> {
+        if len > 0 {
+            self.gpu.driver.within(self.gpu.context, copy)?;
+            self.started += 1;
+            self.unmarked += len;
+        }
+        if self.unmarked >= MARK_EVERY {
+            self.mark()?;
+        }
+        Ok(self.started)
+    }
+
+    /// Keeps `block` from its pool until the copies started so far have finished.
+    pub fn hold(&mut self, block: Block) {
+        if !self.is_idle() {
+            self.held.push_back((self.started, block));
+        }
+    }
+
+    /// The latest copy started.
+    pub fn started(&self) -> Ticket {
+        self.started
+    }
+
+    /// Whether [`Self::poll`] has seen that copy finish.
+    pub fn has_finished(&self, ticket: Ticket) -> bool {
+        ticket <= self.finished
+    }
+
+    /// Whether it has seen all of them finish.
+    pub fn is_idle(&self) -> bool {
+        self.finished == self.started
+    }
+
+    fn mark(&mut self) -> Result<()> {
+        let driver = self.gpu.driver;
+        let spare = lock(&self.gpu.spare_events).pop();
+        let mut event = spare.unwrap_or_default();
+        // SAFETY: the handles belong to this context.
+        driver.within(self.gpu.context, || unsafe {
+            if spare.is_none() {
+                call!(
+                    driver,
+                    cuEventCreate(&mut event, driver::EVENT_DISABLE_TIMING)
+                )?;
+            }
+            call!(driver, cuEventRecord(event, self.stream))
+        })?;
+        self.marks.push_back((self.started, event));
+        self.unmarked = 0;
+        Ok(())
+    }
+
+    /// Finds out which copies have finished. It makes no call while the queue is idle.
+    pub fn poll(&mut self) -> Result<()> {
+        if self.unmarked > 0 {
+            self.mark()?;
+        }
+        let driver = self.gpu.driver;
+        while let Some(&(ticket, event)) = self.marks.front() {
+            // SAFETY: the event belongs to this context.
+            let query = || Ok(unsafe { (driver.cuEventQuery)(event) });
+            match driver.within(self.gpu.context, query)? {
+                driver::NOT_READY => break,
+                code => driver.check("a copy to or from the GPU", code)?,
+            }
+            self.finished = ticket;
+            self.marks.pop_front();
+            lock(&self.gpu.spare_events).push(event);
+        }
+        while self
+            .held
+            .front()
+            .is_some_and(|held| held.0 <= self.finished)
+        {
+            self.held.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Waits for every copy started so far.
+    pub fn drain(&mut self) -> Result<()> {
+        let start = Instant::now();
+        loop {
+            self.poll()?;
+            if self.is_idle() {
+                return Ok(());
+            }
+            if start.elapsed() > PATIENCE {
+                return Err(Error::new(ErrorKind::System, super::stuck(PATIENCE)));
+            }
+            thread::yield_now();
+        }
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // The copy engine may still use them.
+        self.held.drain(..).for_each(mem::forget);
+    }
+}

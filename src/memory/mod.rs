@@ -1,0 +1,3 @@
+//! The memory that transfers read and write.
+
+pub mod cuda;
