@@ -1,3 +1,36 @@
 //! The `rustnet` command.
 
-fn main() {}
+mod commands;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+/// Checks, measures and inspects rustnet and other network plugins for NCCL.
+#[derive(Parser)]
+#[command(name = "rustnet", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a completion script for a shell
+    Completions(commands::completions::Args),
+}
+
+fn main() -> ExitCode {
+    // Rust ignores SIGPIPE, which makes `println!` panic once a pipe's reader has gone. The default
+    // ends the command quietly, and is what a plugin meets in a C program.
+    // SAFETY: no other thread exists yet, and the default action needs no handler.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    let result = match Cli::parse().command {
+        Command::Completions(args) => commands::completions::run(&args, Cli::command()),
+    };
+    result.unwrap_or_else(|error| {
+        let _ = writeln!(io::stderr(), "rustnet: {error:#}");
+        ExitCode::FAILURE
+    })
+}
