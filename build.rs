@@ -1,3 +1,29 @@
-//! Generates the bindings.
+//! Generates the bindings, and says how to link the library.
 
-fn main() {}
+use std::env;
+use std::path::{Path, PathBuf};
+
+fn main() {
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    nccl_bindings(&out);
+    if env::var_os("CARGO_FEATURE_EXPORT").is_some() {
+        // NCCL 2.28 and 2.29 forget a plugin's name when they unload it, and next look for
+        // libnccl-net.so. A library of that SONAME that stayed loaded is found again. Unlike
+        // `rustc-cdylib-link-arg`, these do not spread to crates that depend on this one.
+        println!("cargo::rustc-link-arg=-Wl,-z,nodelete");
+        println!("cargo::rustc-link-arg=-Wl,-soname,libnccl-net.so");
+    }
+}
+
+fn nccl_bindings(out: &Path) {
+    println!("cargo::rerun-if-changed=include");
+    bindgen::builder()
+        .header("include/nccl_plugin.h")
+        .allowlist_item("(nccl|NCCL_).*")
+        .prepend_enum_name(false)
+        .derive_default(true)
+        .generate()
+        .expect("bindgen needs libclang: install libclang-dev")
+        .write_to_file(out.join("nccl.rs"))
+        .expect("OUT_DIR is writable");
+}

@@ -2,7 +2,8 @@
 
 mod fusion;
 
-use std::sync::{Arc, PoisonError, RwLock};
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::events::{Event, Log};
 use crate::settings::{Settings, TransportChoice};
@@ -27,8 +28,14 @@ pub struct Devices {
     fabric: Option<Arc<dyn Transport>>,
     /// The members of the plain devices, which come first in `offered`.
     allowed: Vec<usize>,
-    offered: RwLock<Vec<Arc<Offered>>>,
+    offered: Mutex<List>,
     fusion: fusion::Policy,
+}
+
+struct List {
+    devices: Vec<Arc<Offered>>,
+    /// How many of them NCCL is told of.
+    shown: usize,
 }
 
 impl Devices {
@@ -56,7 +63,7 @@ impl Devices {
                 return Err(Error::new(ErrorKind::Internal, text));
             }
         }
-        let allowed = plain.iter().map(|(member, _)| *member).collect();
+        let allowed: Vec<_> = plain.iter().map(|(member, _)| *member).collect();
         let offered = plain
             .into_iter()
             .enumerate()
@@ -71,8 +78,11 @@ impl Devices {
             fusion: fusion::Policy::new(settings, fabric.is_some())?,
             interfaces,
             fabric,
+            offered: Mutex::new(List {
+                devices: offered.collect(),
+                shown: allowed.len(),
+            }),
             allowed,
-            offered: RwLock::new(offered.collect()),
         })
     }
 
@@ -98,27 +108,56 @@ impl Devices {
 
     /// How many devices there are, fused ones included.
     pub fn count(&self) -> usize {
-        self.offered
-            .read()
-            .unwrap_or_else(PoisonError::into_inner)
-            .len()
+        self.list().shown
     }
 
     /// The device that NCCL calls `dev`.
     pub fn get(&self, dev: usize) -> Result<Arc<Offered>> {
-        let offered = self.offered.read().unwrap_or_else(PoisonError::into_inner);
-        offered.get(dev).cloned().ok_or_else(|| {
-            let text = format!("there is no device {dev}, only {}", offered.len());
-            Error::new(ErrorKind::InvalidArgument, text)
-        })
+        let mut list = self.list();
+        let Some(offered) = list.devices.get(dev).cloned() else {
+            let text = format!("there is no device {dev}, only {}", list.shown);
+            return Err(Error::new(ErrorKind::InvalidArgument, text));
+        };
+        if dev >= list.shown {
+            list.shown = list.devices.len();
+        }
+        Ok(offered)
     }
 
     /// Appends a device made of the plain devices `parts`, unless that would not help.
     pub fn fuse(&self, parts: &[usize]) -> Result<usize> {
-        let mut offered = self.offered.write().unwrap_or_else(PoisonError::into_inner);
-        let fused = self.fusion.fuse(&offered[..self.allowed.len()], parts)?;
-        offered.push(Arc::new(fused));
-        Ok(offered.len() - 1)
+        let mut list = self.list();
+        let fused = (self.fusion).fuse(&list.devices[..self.allowed.len()], parts)?;
+        let dev = list.shown;
+        list.devices.truncate(dev);
+        list.devices.push(Arc::new(fused));
+        list.shown += 1;
+        Ok(dev)
+    }
+
+    /// Hides the fused devices after the last `finalize`. If NCCL has reloaded the plugin, it
+    /// takes the count for plain devices and fuses anew. If not, it asks for one of the fused
+    /// devices that it remembers, which brings them back.
+    pub fn restart(&self) {
+        self.list().shown = self.allowed.len();
+    }
+
+    fn list(&self) -> MutexGuard<'_, List> {
+        self.offered.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The plain devices, for the start-up line.
+impl fmt::Display for Devices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (dev, offered) in self.list().devices[..self.allowed.len()].iter().enumerate() {
+            let separator = if dev == 0 { "" } else { " " };
+            write!(f, "{separator}[{dev}]{}", offered.device.name)?;
+            if self.fabric.is_none() {
+                write!(f, ":{}", self.interfaces[offered.members[0]].address.ip())?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -108,6 +108,13 @@ impl Environment {
         self.values.keys().map(String::as_str)
     }
 
+    /// Whether `other` gives NCCL's variables and ours the same values.
+    pub(crate) fn same_settings(&self, other: &Self) -> bool {
+        (self.variables().chain(other.variables()))
+            .filter(|name| name.starts_with("NCCL_") || name.starts_with("RUSTNET_"))
+            .all(|name| self.text(name) == other.text(name))
+    }
+
     /// Names that look like ours and are not, each with the nearest that is.
     #[doc(hidden)]
     pub fn unknown(&self) -> impl Iterator<Item = (&str, &'static str)> {

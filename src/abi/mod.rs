@@ -1,0 +1,60 @@
+//! The C boundary: NCCL's tables, and all use of NCCL's raw pointers.
+//!
+//! Every `unsafe extern "C"` function here has the same safety contract, which is NCCL's: a
+//! pointer is null or valid for the use that the slot makes of it, an object that we returned is
+//! not used after its close call, and a buffer stays valid until its request is done or its
+//! region is deregistered.
+
+mod boundary;
+mod comm;
+mod connect;
+#[cfg(test)]
+mod layout;
+mod profiler;
+mod properties;
+mod state;
+pub mod sys;
+pub mod tables;
+
+use std::cell::UnsafeCell;
+
+/// A table in writable memory, as NCCL declares it.
+#[repr(transparent)]
+pub struct Table<T>(UnsafeCell<T>);
+
+impl<T> Table<T> {
+    /// Wraps `table`.
+    pub const fn new(table: T) -> Self {
+        Self(UnsafeCell::new(table))
+    }
+}
+
+// SAFETY: no Rust code can reach the contents.
+unsafe impl<T> Sync for Table<T> {}
+
+/// Exports all of NCCL's tables for a [`Plugin`](crate::Plugin). Invoke it once, in a `cdylib`
+/// that depends on this crate with `default-features = false`.
+#[macro_export]
+macro_rules! export_plugin {
+    ($plugin:ty) => {
+        $crate::export_plugin! { @tables $plugin;
+            ncclNetPlugin_v6: ncclNet_v6_t = tables::v6;
+            ncclNetPlugin_v7: ncclNet_v7_t = tables::v7;
+            ncclNetPlugin_v8: ncclNet_v8_t = tables::v8;
+            ncclNetPlugin_v9: ncclNet_v9_t = tables::v9;
+            ncclNetPlugin_v10: ncclNet_v10_t = tables::v10;
+            ncclNetPlugin_v11: ncclNet_v11_t = tables::v11;
+            ncclNetPlugin_v12: ncclNet_v12_t = tables::v12;
+        }
+    };
+    (@tables $plugin:ty; $($symbol:ident: $type:ident = $module:ident::$make:ident;)*) => {
+        $(
+            #[unsafe(no_mangle)]
+            static $symbol: $crate::abi::Table<$crate::abi::sys::$type> =
+                $crate::abi::Table::new($crate::abi::$module::$make::<$plugin>());
+        )*
+    };
+}
+
+#[cfg(feature = "export")]
+export_plugin!(crate::Rustnet);
