@@ -16,7 +16,8 @@ build:
 
 demo: build
 	@scripts/setup nccl || echo "Going on without NCCL to compare with."
-	@"$(RELEASE)/rustnet" bench --sizes 8,64K,1M $$(test -e "$(LIBNCCL)" && echo --against)
+	@if [ -e "$(LIBNCCL)" ]; then set -- --against "$(LIBNCCL)"; fi; \
+		"$(RELEASE)/rustnet" bench --time 50 "$$@"
 	@printf '\nTo use it with NCCL:\n\n    export NCCL_NET_PLUGIN=%s\n\n' "$(RELEASE)/librustnet.so"
 
 test:

@@ -17,6 +17,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Measure a plugin's speed, beside NCCL's own transports and bare sockets
+    Bench(Box<commands::bench::Args>),
     /// Print a completion script for a shell
     Completions(commands::completions::Args),
 }
@@ -27,6 +29,7 @@ fn main() -> ExitCode {
     // SAFETY: no other thread exists yet, and the default action needs no handler.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     let result = match Cli::parse().command {
+        Command::Bench(args) => commands::bench::run(&args),
         Command::Completions(args) => commands::completions::run(&args, Cli::command()),
     };
     result.unwrap_or_else(|error| {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
-use crate::units::format_size;
+use crate::units::{format_size, printable};
 
 const PANEL: (u32, u32) = (520, 380);
 const HEADING: u32 = 36;
@@ -146,14 +146,6 @@ fn extent(values: impl Iterator<Item = f64>) -> (f64, f64) {
     let ranges = values.map(|value| (value, value));
     let whole = ranges.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
     whole.unwrap_or((0.0, 1.0))
-}
-
-/// plotters escapes markup, but XML has no way to write most control characters.
-fn printable(text: &str) -> String {
-    text.replace(
-        |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}'),
-        " ",
-    )
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Sizes as people type and read them.
+//! Sizes as people type and read them, and outside text made fit to show.
 
 use anyhow::{Context, Result, bail};
 
@@ -30,6 +30,12 @@ pub fn format_size(bytes: usize) -> String {
     let fits = |&(_, unit): &(&str, usize)| bytes >= unit && bytes.is_multiple_of(unit);
     let (name, unit) = UNITS.into_iter().find(fits).unwrap_or(("B", 1));
     format!("{} {name}", bytes / unit)
+}
+
+/// `text` with a space for each character that a terminal would act on or XML cannot hold.
+pub fn printable(text: &str) -> String {
+    let unfit = |c: char| c.is_control() || matches!(c, '\u{fffe}' | '\u{ffff}');
+    text.replace(unfit, " ")
 }
 
 #[cfg(test)]

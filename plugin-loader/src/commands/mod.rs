@@ -1,3 +1,4 @@
 //! One module for each subcommand, with its `Args` and its `run`.
 
+pub mod bench;
 pub mod completions;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Place;
+use crate::units::printable;
 
 const MAX_LINE: u64 = 64 << 20;
 const MAX_HELLO: u64 = 4096;
@@ -171,7 +172,7 @@ impl World {
         let verdict = line.write(question);
         let verdict = verdict.and_then(|()| line.read::<Verdict<T>>(deadline, MAX_LINE));
         let verdict = verdict.context("no word from rank 0")?;
-        verdict.map_err(|reason| anyhow!("rank 0 says: {}", reason.replace(char::is_control, " ")))
+        verdict.map_err(|reason| anyhow!("rank 0 says: {}", printable(&reason)))
     }
 }
 

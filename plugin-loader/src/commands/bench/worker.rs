@@ -1,0 +1,130 @@
+//! One side of one entrant, in a process of its own. It answers each of its parent's messages.
+
+use std::net::{IpAddr, SocketAddr, TcpListener};
+
+use anyhow::{Context, Result};
+use plugin_loader::ranks::{PARENT, Rank};
+use plugin_loader::{Handle, Plugin, Source, wait_for};
+use serde::{Deserialize, Serialize};
+
+use super::bare::{self, Stream};
+use super::comms;
+use super::exchange::{PATIENCE, Sample, Turn};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Setup {
+    Plugin {
+        source: Source,
+        devices: [String; 2],
+        /// Whether a missing device is an error.
+        strict: bool,
+    },
+    Bare {
+        streams: usize,
+        splice: bool,
+    },
+}
+
+/// The parent's first message.
+#[derive(Serialize, Deserialize)]
+pub struct Start {
+    pub setup: Setup,
+    pub side: usize,
+    /// Where bare sockets listen.
+    pub address: IpAddr,
+}
+
+/// The answer to it. The other side's is the second message.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Offer {
+    pub plugin: String,
+    pub device: String,
+    handle: Option<Handle>,
+    address: Option<SocketAddr>,
+}
+
+pub fn serve(rank: &Rank) -> Result<()> {
+    let Start {
+        setup,
+        side,
+        address,
+    } = rank.recv(PARENT)?;
+    match setup {
+        Setup::Plugin {
+            source,
+            devices,
+            strict,
+        } => {
+            let plugin = Plugin::load(&source, None)?;
+            let context = plugin.init()?;
+            let device = find_device(&plugin, &devices[side]);
+            let device = device.or_else(|error| if strict { Err(error) } else { Ok(0) })?;
+            let (listener, handle) = context.listen(device)?;
+            let offer = Offer {
+                plugin: plugin.name(),
+                device: plugin.properties(device)?.name,
+                handle: Some(handle),
+                address: None,
+            };
+            let mut handle = swap(rank, offer)?.handle.context("no handle came")?;
+            let (mut sender, mut receiver) = (None, None);
+            wait_for(PATIENCE, || {
+                if sender.is_none() {
+                    sender = context.connect(device, &mut handle)?;
+                }
+                if receiver.is_none() {
+                    receiver = listener.accept()?;
+                }
+                Ok((sender.is_some() && receiver.is_some()).then_some(()))
+            })?;
+            listener.close()?;
+            let comms = sender.zip(receiver);
+            let comms = comms.with_context(|| format!("no connection within {PATIENCE:?}"))?;
+            take_turns(rank, |turn| comms::run(&comms, turn, side))
+        }
+        Setup::Bare { streams, splice } => {
+            let listener = TcpListener::bind((address, 0))?;
+            let offer = Offer {
+                device: address.to_string(),
+                address: Some(listener.local_addr()?),
+                ..Offer::default()
+            };
+            let peer = swap(rank, offer)?.address.context("no address came")?;
+            let streams = (0..streams).map(|_| match side {
+                0 => Stream::connect(peer, splice),
+                _ => Stream::accept(&listener, splice),
+            });
+            let streams = streams.collect::<Result<Vec<_>>>()?;
+            drop(listener);
+            take_turns(rank, |turn| bare::run(&streams, turn, side))
+        }
+    }
+}
+
+fn swap(rank: &Rank, offer: Offer) -> Result<Offer> {
+    rank.send(PARENT, offer)?;
+    rank.recv(PARENT)
+}
+
+fn take_turns(rank: &Rank, run: impl Fn(Turn) -> Result<Sample>) -> Result<()> {
+    rank.send(PARENT, ())?;
+    while let Some(turn) = rank.recv(PARENT)? {
+        rank.send(PARENT, run(turn)?)?;
+    }
+    Ok(())
+}
+
+/// The device of this name or number, or a new one that fuses several.
+fn find_device(plugin: &Plugin, wanted: &str) -> Result<usize> {
+    let names = (0..plugin.devices()?).map(|device| Ok(plugin.properties(device)?.name));
+    let names = names.collect::<Result<Vec<_>>>()?;
+    let members = wanted.split('+').map(str::trim).map(|member| {
+        let named = names.iter().position(|name| name == member);
+        let found = named.or(member.parse().ok().filter(|&device| device < names.len()));
+        found.with_context(|| format!("there is no device {member:?}: the plugin has {names:?}"))
+    });
+    match members.collect::<Result<Vec<_>>>()?.as_slice() {
+        &[device] => Ok(device),
+        members => plugin.make_vdevice(members),
+    }
+}
