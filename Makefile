@@ -8,7 +8,7 @@
 export LIBNCCL ?= $(CURDIR)/.venv/libnccl.so.2
 RELEASE := $(abspath $(or $(CARGO_TARGET_DIR),target))/release
 
-.PHONY: build demo test lint
+.PHONY: build demo test test-rdma lint
 
 build:
 	@scripts/setup build
@@ -23,6 +23,14 @@ demo: build
 test:
 	@scripts/setup build nccl test
 	cargo test --workspace --locked --no-fail-fast
+	@$(MAKE) --no-print-directory test-rdma
+
+# The tests that need real verbs, in an emulated guest. ONLY=WORD picks some.
+test-rdma:
+	@scripts/setup build nccl
+	cargo test --workspace --locked --test soft_roce \
+		--config 'target."cfg(all())".runner = ["$(CURDIR)/scripts/with-soft-roce"]' \
+		-- --test-threads=1 $(ONLY)
 
 lint:
 	@scripts/setup build lint

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::settings::Settings;
+use crate::transport::verbs::Verbs;
 use crate::transport::{Device, Transport};
 
 /// A plugin: a name, and whatever differs from plain TCP with our defaults.
@@ -39,4 +40,8 @@ pub struct Rustnet;
 
 impl Plugin for Rustnet {
     const NAME: &'static CStr = c"rustnet";
+
+    fn fabric(settings: &Settings) -> Result<Option<Arc<dyn Transport>>> {
+        Ok(Verbs::open(&settings.env)?.map(|verbs| Arc::new(verbs) as _))
+    }
 }

@@ -6,6 +6,7 @@
 
 #[doc(hidden)]
 pub mod tcp;
+pub mod verbs;
 
 use std::io::{IoSlice, IoSliceMut};
 use std::os::fd::BorrowedFd;
@@ -111,6 +112,11 @@ pub trait OneSided {
     /// Whether [`Action::Read`] and [`Action::Add`] work too. [`Action::Write`] always does.
     fn reads_and_adds(&self) -> bool {
         false
+    }
+
+    /// Whether [`Action::Read`] works, which is all that flushing GPU memory needs.
+    fn reads(&self) -> bool {
+        self.reads_and_adds()
     }
 }
 

@@ -1,0 +1,240 @@
+//! Finds the ports that work, and says why each of the others does not.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+use super::config::Config;
+use super::link::VerbsLink;
+use super::nic::{Nic, Port};
+use super::sys::{self, Library};
+use crate::transport::Device;
+use crate::{Error, ErrorKind, Result};
+
+/// What modules that let a NIC pin GPU memory by address put in sysfs.
+const PEER_MEMORY: [&str; 3] = [
+    "module/nvidia_peermem",
+    "kernel/mm/memory_peers/nv_mem",
+    "kernel/mm/memory_peers/nv_mem_nc",
+];
+
+/// A port that works.
+pub struct Found {
+    pub port: Port,
+    pub device: Device,
+    /// Its best address at the time.
+    pub address: String,
+}
+
+/// What the host has.
+#[derive(Default)]
+pub struct Survey {
+    /// In the order of their PCI addresses, which hosts of one build share.
+    pub found: Vec<Found>,
+    /// Each device or port that cannot be used, and why.
+    pub unusable: Vec<(String, String)>,
+    /// The ports that `NCCL_IB_HCA` leaves out.
+    pub filtered: Vec<String>,
+}
+
+/// The devices that the kernel shows, whether or not libibverbs can drive them.
+pub fn in_sysfs(sysfs: &Path) -> Vec<String> {
+    let entries = fs::read_dir(sysfs.join("class/infiniband"));
+    let entries = entries.into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries
+        .map(|entry| entry.file_name().to_string_lossy().into_owned())
+        .collect();
+    names.sort();
+    names
+}
+
+/// The devices that libibverbs can drive.
+pub struct DeviceList {
+    library: &'static Library,
+    raw: *mut *mut sys::ibv_device,
+    len: usize,
+    pub sysfs: PathBuf,
+}
+
+impl DeviceList {
+    pub fn new(library: &'static Library) -> Self {
+        let mut len = 0;
+        // SAFETY: `len` is writable, and the path is a C string.
+        let (raw, sysfs) = unsafe {
+            let raw = (library.ibv_get_device_list)(&mut len);
+            (raw, sys::text((library.ibv_get_sysfs_path)()))
+        };
+        Self {
+            library,
+            raw,
+            // A kernel without RDMA gives no list at all.
+            len: if raw.is_null() { 0 } else { len as usize },
+            sysfs: sysfs.into(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn survey(&self, config: &Arc<Config>) -> Survey {
+        let mut survey = Survey::default();
+        let mut undriven = in_sysfs(&self.sysfs);
+        self.library.prepare_for_fork();
+        for index in 0..self.len {
+            // SAFETY: the list has `len` valid entries.
+            let (device, name, transport) = unsafe {
+                let device = *self.raw.add(index);
+                let name = sys::text((*device).name.as_ptr());
+                (device, name, (*device).transport_type)
+            };
+            undriven.retain(|other| *other != name);
+            let list = config.devices.as_ref();
+            if list.is_some_and(|list| (1..=8).all(|port| !list.allows(&name, Some(port)))) {
+                survey.filtered.push(name);
+                continue;
+            }
+            let nic = match transport {
+                // SAFETY: the list is not freed yet.
+                sys::IBV_TRANSPORT_IB => unsafe { Nic::open(self.library, device) },
+                _ => Err(Error::new(
+                    ErrorKind::System,
+                    "it is neither InfiniBand nor RoCE (EFA and iWARP need plugins of their own)",
+                )),
+            };
+            match nic {
+                Ok(nic) => self.add_ports(&Arc::new(nic), config, &mut survey),
+                Err(error) => survey.unusable.push((name, error.to_string())),
+            }
+        }
+        for name in undriven {
+            let reason = "libibverbs does not list it; install its provider (ibverbs-providers), \
+                          and in a container pass /dev/infiniband in";
+            survey.unusable.push((name, reason.into()));
+        }
+        survey.arrange();
+        survey
+    }
+
+    fn add_ports(&self, nic: &Arc<Nic>, config: &Arc<Config>, survey: &mut Survey) {
+        for number in 1..=nic.limits.phys_port_cnt {
+            let nic = Arc::clone(nic);
+            let port = Port { nic, number };
+            let name = port.name();
+            let list = config.devices.as_ref();
+            if list.is_some_and(|list| !list.allows(&port.nic.name, Some(number.into()))) {
+                survey.filtered.push(name);
+                continue;
+            }
+            match self.try_port(port, config) {
+                Ok(found) => survey.found.push(found),
+                Err(error) => survey.unusable.push((name, error.to_string())),
+            }
+        }
+    }
+
+    fn try_port(&self, port: Port, config: &Arc<Config>) -> Result<Found> {
+        // Making a link shows a missing GID, a bad partition or a low memlock limit now, while
+        // another transport can still be chosen.
+        let address = VerbsLink::new(&port, config, None)?.describe();
+        let nic = &port.nic;
+        let guid = match nic.limits.sys_image_guid {
+            0 => nic.limits.node_guid,
+            guid => guid,
+        };
+        let mut device = Device::new(port.name(), u64::from_be(guid), speed(&port)?);
+        device.port = port.number.into();
+        device.pci_path = pci_function(&nic.directory).ok();
+        device.numa_node = (device.pci_path.as_ref())
+            .and_then(|path| fs::read_to_string(path.join("numa_node")).ok())
+            .and_then(|text| text.trim().parse().ok());
+        let list = config.devices.as_ref();
+        if let Some(entry) = list.and_then(|list| list.find(&nic.name, Some(device.port))) {
+            (device.rail, device.plane) = (entry.rail, entry.plane);
+        }
+        // Without a PCI function the driver copies with the CPU.
+        let has_module = |path| self.sysfs.join(path).exists();
+        device.gpu_memory = device.pci_path.is_some() && PEER_MEMORY.iter().any(has_module);
+        device.dmabuf = nic.takes_dmabuf();
+        Ok(Found {
+            port,
+            device,
+            address,
+        })
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        if !self.raw.is_null() {
+            // SAFETY: the list is ours, and devices that were opened outlive it by design.
+            unsafe { (self.library.ibv_free_device_list)(self.raw) };
+        }
+    }
+}
+
+impl Survey {
+    fn arrange(&mut self) {
+        self.found.sort_by_cached_key(|Found { device, .. }| {
+            let function = device.pci_path.as_deref().and_then(Path::file_name);
+            let name = (device.name.len(), device.name.clone());
+            (function.is_none(), function.map(ToOwned::to_owned), name)
+        });
+        // The functions of one card share a guid and all call their port 1. Left so, NCCL would
+        // count their bandwidth once.
+        for index in 0..self.found.len() {
+            let (earlier, rest) = self.found.split_at_mut(index);
+            let device = &mut rest[0].device;
+            let same_card = earlier.iter().filter(|e| e.device.guid == device.guid);
+            let next_free = same_card.map(|e| e.device.port + 1).max();
+            device.port = device.port.max(next_free.unwrap_or(0));
+        }
+    }
+
+    /// Why nothing was found, with the devices that share a reason named together.
+    pub fn reasons(&self) -> String {
+        let mut groups: Vec<(Vec<&str>, &str)> = Vec::new();
+        for (name, reason) in &self.unusable {
+            match groups.iter_mut().find(|group| group.1 == reason) {
+                Some(group) => group.0.push(name),
+                None => groups.push((vec![name], reason)),
+            }
+        }
+        if !self.filtered.is_empty() {
+            let names = self.filtered.iter().map(String::as_str).collect();
+            groups.push((names, "left out by NCCL_IB_HCA"));
+        }
+        let lines = groups.iter();
+        let lines = lines.map(|(names, reason)| format!("{}: {reason}", names.join(", ")));
+        lines.collect::<Vec<_>>().join("; ")
+    }
+}
+
+/// The PCI function behind a device. That of a sub-function is some levels up.
+fn pci_function(directory: &Path) -> io::Result<PathBuf> {
+    let device = directory.join("device").canonicalize()?;
+    let on_pci =
+        |path: &&Path| fs::read_link(path.join("subsystem")).is_ok_and(|bus| bus.ends_with("pci"));
+    let function = device.ancestors().find(on_pci).map(Path::to_owned);
+    function.ok_or(io::ErrorKind::NotFound.into())
+}
+
+/// In Mbit/s. sysfs comes first, as it knows rates that are newer than our headers.
+fn speed(port: &Port) -> Result<u32> {
+    let rate = fs::read_to_string(port.directory().join("rate")).unwrap_or_default();
+    let gigabits = rate.split_whitespace().next().map(str::parse::<f64>);
+    if let Some(Ok(gigabits @ 1.0..)) = gigabits {
+        return Ok((gigabits * 1000.0) as u32);
+    }
+    // Both fields have one bit set.
+    let pick = |table: &[u32], bits: u8| {
+        *table
+            .get(bits.trailing_zeros() as usize)
+            .unwrap_or(&table[0])
+    };
+    let attributes = port.active()?;
+    let lane = [
+        2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000,
+    ];
+    Ok(pick(&[1, 4, 8, 12, 2], attributes.active_width) * pick(&lane, attributes.active_speed))
+}

@@ -1,0 +1,188 @@
+//! Work on its way to the NIC: batched behind one doorbell, cut into chunks, and seldom signalled.
+
+use std::collections::VecDeque;
+use std::mem::MaybeUninit;
+use std::{io, ptr};
+
+use super::queue_pair::{QueuePair, SEND_DEPTH};
+use super::{ring, sys};
+
+/// How much work may wait for a doorbell or for room in the queue pair.
+const WAITING: usize = 64;
+/// Work requests per doorbell.
+const BATCH: usize = 32;
+/// Longer operations are cut up, so that a slow path still shows progress and is not taken for dead.
+const CHUNK: usize = 2 << 20;
+
+/// What a piece of [`Work`] is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// A one-sided operation of the caller's.
+    Operation,
+    /// A record, which ends at this position of the stream.
+    Record(u64),
+    Credit,
+}
+
+#[derive(Clone, Copy)]
+pub struct Work {
+    pub purpose: Purpose,
+    pub opcode: sys::ibv_wr_opcode,
+    /// Whether the CPU may copy the bytes into the work request.
+    pub may_inline: bool,
+    pub local_address: u64,
+    pub local_key: u32,
+    pub remote_address: u64,
+    pub remote_key: u32,
+    pub len: usize,
+    pub addend: u64,
+}
+
+/// How far the work has got, in each of the units that somebody waits on.
+#[derive(Clone, Copy, Default)]
+pub struct Mark {
+    pub requests: u64,
+    pub operations: u64,
+    pub position: u64,
+    pub credits: u64,
+}
+
+pub struct SendQueue {
+    waiting: VecDeque<Work>,
+    /// The marks of the signalled requests in flight, oldest first.
+    signalled: VecDeque<Mark>,
+    last_signalled: Mark,
+    pub posted: Mark,
+    pub completed: Mark,
+}
+
+impl SendQueue {
+    pub fn new() -> Self {
+        Self {
+            waiting: VecDeque::with_capacity(WAITING),
+            signalled: VecDeque::with_capacity(SEND_DEPTH),
+            last_signalled: Mark::default(),
+            posted: Mark::default(),
+            completed: Mark::default(),
+        }
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.waiting.len() < WAITING
+    }
+
+    /// Whether the NIC has been given everything.
+    pub fn is_flushed(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    /// Whether the NIC has work that is not known to be complete.
+    pub fn is_busy(&self) -> bool {
+        self.posted.requests > self.completed.requests
+    }
+
+    /// Whether a completion is due.
+    pub fn expects_completion(&self) -> bool {
+        !self.signalled.is_empty()
+    }
+
+    /// # Safety
+    /// The local range must be registered, and stay valid until the work has completed or the
+    /// queue pair is gone.
+    pub unsafe fn push(&mut self, work: Work) {
+        self.waiting.push_back(work);
+    }
+
+    /// Takes in the oldest completion that was due.
+    pub fn complete(&mut self) {
+        self.completed = self.signalled.pop_front().unwrap_or(self.completed);
+    }
+
+    /// Hands the NIC as much of the waiting work as it has room for.
+    pub fn ring(&mut self, pair: &mut QueuePair) -> io::Result<()> {
+        loop {
+            let mut batch = [const { MaybeUninit::uninit() }; BATCH];
+            let mut first = ptr::null_mut();
+            let mut last_link: *mut *mut sys::ibv_send_wr = &raw mut first;
+            let room = SEND_DEPTH - (self.posted.requests - self.completed.requests) as usize;
+            for slot in batch.iter_mut().take(room) {
+                let Some(next) = self.next_request(pair.max_inline) else {
+                    break;
+                };
+                let (request, range) = slot.write(next);
+                request.sg_list = range;
+                let request = ptr::from_mut(request);
+                // SAFETY: both point at locals that live until the end of this round.
+                unsafe {
+                    *last_link = request;
+                    last_link = &raw mut (*request).next;
+                }
+            }
+            if first.is_null() {
+                return Ok(());
+            }
+            // SAFETY: the chain was just built, and `push` was promised the memory.
+            unsafe { pair.post_send(first)? };
+        }
+    }
+
+    fn next_request(&mut self, max_inline: usize) -> Option<(sys::ibv_send_wr, sys::ibv_sge)> {
+        let rest = self.waiting.front_mut()?;
+        let work = *rest;
+        let len = work.len.min(CHUNK);
+        self.posted.requests += 1;
+        if len < work.len {
+            rest.len -= len;
+            rest.local_address += len as u64;
+            rest.remote_address = rest.remote_address.wrapping_add(len as u64);
+        } else {
+            self.waiting.pop_front();
+            match work.purpose {
+                Purpose::Operation => self.posted.operations += 1,
+                Purpose::Record(end) => self.posted.position = end,
+                Purpose::Credit => self.posted.credits += 1,
+            }
+        }
+        let mut request = sys::ibv_send_wr {
+            opcode: work.opcode,
+            ..Default::default()
+        };
+        if self.should_signal(work.purpose, len) {
+            request.send_flags |= sys::IBV_SEND_SIGNALED;
+            self.last_signalled = self.posted;
+            self.signalled.push_back(self.posted);
+        }
+        if work.may_inline && len <= max_inline {
+            request.send_flags |= sys::IBV_SEND_INLINE;
+        }
+        if work.opcode == sys::IBV_WR_ATOMIC_FETCH_AND_ADD {
+            request.wr.atomic.remote_addr = work.remote_address;
+            request.wr.atomic.rkey = work.remote_key;
+            request.wr.atomic.compare_add = work.addend;
+        } else {
+            request.wr.rdma.remote_addr = work.remote_address;
+            request.wr.rdma.rkey = work.remote_key;
+        }
+        request.num_sge = 1;
+        let range = sys::ibv_sge {
+            addr: work.local_address,
+            length: len as u32,
+            lkey: work.local_key,
+        };
+        Some((request, range))
+    }
+
+    /// A completion covers all earlier requests, so only those are signalled that end a run of
+    /// operations, that took long, or that are needed to free the queue or the ring.
+    fn should_signal(&self, purpose: Purpose, len: usize) -> bool {
+        let awaited = match purpose {
+            Purpose::Operation => {
+                let next = self.waiting.front();
+                len >= 64 << 10 || next.is_none_or(|next| next.purpose != Purpose::Operation)
+            }
+            Purpose::Record(end) => end - self.last_signalled.position >= ring::RING as u64 / 4,
+            Purpose::Credit => true,
+        };
+        awaited || self.posted.requests - self.last_signalled.requests >= SEND_DEPTH as u64 / 4
+    }
+}
