@@ -8,6 +8,7 @@ use super::config::Config;
 use super::link::VerbsLink;
 use super::nic::{Nic, Port};
 use super::sys::{self, Library};
+use crate::settings::Environment;
 use crate::transport::Device;
 use crate::{Error, ErrorKind, Result};
 
@@ -17,6 +18,8 @@ const PEER_MEMORY: [&str; 3] = [
     "kernel/mm/memory_peers/nv_mem",
     "kernel/mm/memory_peers/nv_mem_nc",
 ];
+
+const FILTERED: &str = "left out by NCCL_IB_HCA";
 
 /// A port that works.
 pub struct Found {
@@ -31,14 +34,12 @@ pub struct Found {
 pub struct Survey {
     /// In the order of their PCI addresses, which hosts of one build share.
     pub found: Vec<Found>,
-    /// Each device or port that cannot be used, and why.
-    pub unusable: Vec<(String, String)>,
-    /// The ports that `NCCL_IB_HCA` leaves out.
-    pub filtered: Vec<String>,
+    /// Each device or port that is not used, and why.
+    pub unused: Vec<(String, String)>,
 }
 
 /// The devices that the kernel shows, whether or not libibverbs can drive them.
-pub fn in_sysfs(sysfs: &Path) -> Vec<String> {
+fn in_sysfs(sysfs: &Path) -> Vec<String> {
     let entries = fs::read_dir(sysfs.join("class/infiniband"));
     let entries = entries.into_iter().flatten().flatten();
     let mut names: Vec<_> = entries
@@ -49,15 +50,15 @@ pub fn in_sysfs(sysfs: &Path) -> Vec<String> {
 }
 
 /// The devices that libibverbs can drive.
-pub struct DeviceList {
+struct DeviceList {
     library: &'static Library,
     raw: *mut *mut sys::ibv_device,
     len: usize,
-    pub sysfs: PathBuf,
+    sysfs: PathBuf,
 }
 
 impl DeviceList {
-    pub fn new(library: &'static Library) -> Self {
+    fn new(library: &'static Library) -> Self {
         let mut len = 0;
         // SAFETY: `len` is writable, and the path is a C string.
         let (raw, sysfs) = unsafe {
@@ -73,13 +74,8 @@ impl DeviceList {
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    pub fn survey(&self, config: &Arc<Config>) -> Survey {
+    fn survey(&self, config: &Arc<Config>, mut undriven: Vec<String>) -> Survey {
         let mut survey = Survey::default();
-        let mut undriven = in_sysfs(&self.sysfs);
         self.library.prepare_for_fork();
         for index in 0..self.len {
             // SAFETY: the list has `len` valid entries.
@@ -91,7 +87,7 @@ impl DeviceList {
             undriven.retain(|other| *other != name);
             let list = config.devices.as_ref();
             if list.is_some_and(|list| (1..=8).all(|port| !list.allows(&name, Some(port)))) {
-                survey.filtered.push(name);
+                survey.unused.push((name, FILTERED.into()));
                 continue;
             }
             let nic = match transport {
@@ -104,13 +100,13 @@ impl DeviceList {
             };
             match nic {
                 Ok(nic) => self.add_ports(&Arc::new(nic), config, &mut survey),
-                Err(error) => survey.unusable.push((name, error.to_string())),
+                Err(error) => survey.unused.push((name, error.to_string())),
             }
         }
         for name in undriven {
             let reason = "libibverbs does not list it; install its provider (ibverbs-providers), \
                           and in a container pass /dev/infiniband in";
-            survey.unusable.push((name, reason.into()));
+            survey.unused.push((name, reason.into()));
         }
         survey.arrange();
         survey
@@ -123,12 +119,12 @@ impl DeviceList {
             let name = port.name();
             let list = config.devices.as_ref();
             if list.is_some_and(|list| !list.allows(&port.nic.name, Some(number.into()))) {
-                survey.filtered.push(name);
+                survey.unused.push((name, FILTERED.into()));
                 continue;
             }
             match self.try_port(port, config) {
                 Ok(found) => survey.found.push(found),
-                Err(error) => survey.unusable.push((name, error.to_string())),
+                Err(error) => survey.unused.push((name, error.to_string())),
             }
         }
     }
@@ -174,6 +170,24 @@ impl Drop for DeviceList {
 }
 
 impl Survey {
+    /// `None` if the host has no RDMA hardware; its settings are then not even read.
+    pub fn take(env: &Environment) -> Result<Option<(Arc<Config>, Self)>> {
+        let list = Library::get().map(DeviceList::new);
+        let names = in_sysfs(list.as_ref().map_or(Path::new("/sys"), |list| &list.sysfs));
+        if names.is_empty() && !list.as_ref().is_ok_and(|list| list.len > 0) {
+            return Ok(None);
+        }
+        let config = Arc::new(Config::read(env)?);
+        let survey = match list {
+            Ok(list) => list.survey(&config, names),
+            Err(error) => Self {
+                found: Vec::new(),
+                unused: (names.into_iter().map(|name| (name, error.to_string()))).collect(),
+            },
+        };
+        Ok(Some((config, survey)))
+    }
+
     fn arrange(&mut self) {
         self.found.sort_by_cached_key(|Found { device, .. }| {
             let function = device.pci_path.as_deref().and_then(Path::file_name);
@@ -194,15 +208,11 @@ impl Survey {
     /// Why nothing was found, with the devices that share a reason named together.
     pub fn reasons(&self) -> String {
         let mut groups: Vec<(Vec<&str>, &str)> = Vec::new();
-        for (name, reason) in &self.unusable {
+        for (name, reason) in &self.unused {
             match groups.iter_mut().find(|group| group.1 == reason) {
                 Some(group) => group.0.push(name),
                 None => groups.push((vec![name], reason)),
             }
-        }
-        if !self.filtered.is_empty() {
-            let names = self.filtered.iter().map(String::as_str).collect();
-            groups.push((names, "left out by NCCL_IB_HCA"));
         }
         let lines = groups.iter();
         let lines = lines.map(|(names, reason)| format!("{}: {reason}", names.join(", ")));

@@ -12,18 +12,18 @@ mod ring;
 mod send_queue;
 mod sys;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use self::config::Config;
-use self::discover::DeviceList;
+use self::discover::Survey;
 use self::link::VerbsLink;
 use self::memory::Region;
 use self::nic::Port;
-use self::sys::Library;
 use super::{Device, Health, Link, LinkOptions, Memory, Registration, Transport};
 use crate::settings::Environment;
 use crate::{Error, ErrorKind, Result};
+
+const DISABLED: &str = "turned off by NCCL_IB_DISABLE";
 
 /// The RDMA ports of this host that work.
 pub struct Verbs {
@@ -36,30 +36,19 @@ impl Verbs {
     /// Opens the ports that the `NCCL_IB_*` variables allow. `None` means that there is no RDMA
     /// hardware, or that `NCCL_IB_DISABLE` is set. An error says why none of it can be used.
     pub fn open(env: &Environment) -> Result<Option<Self>> {
-        if env.switch("NCCL_IB_DISABLE")? == Some(true) {
-            tracing::info!("RDMA is turned off by NCCL_IB_DISABLE");
+        if is_disabled(env)? {
+            tracing::info!("RDMA is {DISABLED}");
             return Ok(None);
         }
-        let list = match Library::get() {
-            Ok(library) => DeviceList::new(library),
-            Err(error) => {
-                return match discover::in_sysfs(Path::new("/sys")).as_slice() {
-                    [] => Ok(None),
-                    names => Err(error.context(format_args!("RDMA on {}", names.join(", ")))),
-                };
-            }
+        let Some((config, survey)) = Survey::take(env)? else {
+            return Ok(None);
         };
-        if list.is_empty() && discover::in_sysfs(&list.sysfs).is_empty() {
-            return Ok(None);
-        }
-        let config = Arc::new(Config::read(env)?);
-        let survey = list.survey(&config);
         if survey.found.is_empty() {
             let text = format!("no RDMA device can be used: {}", survey.reasons());
             return Err(Error::new(ErrorKind::System, text));
         }
         // Hosts often have a spare port that is down, so these are not warnings.
-        for (name, reason) in &survey.unusable {
+        for (name, reason) in &survey.unused {
             tracing::info!("not using {name}: {reason}");
         }
         for found in &survey.found {
@@ -117,4 +106,44 @@ impl Transport for Verbs {
     fn links_per_device(&self) -> usize {
         self.config.queue_pairs
     }
+}
+
+fn is_disabled(env: &Environment) -> Result<bool> {
+    Ok(env.switch("NCCL_IB_DISABLE")? == Some(true))
+}
+
+/// One port, for `rustnet doctor`.
+#[doc(hidden)]
+#[derive(Debug, Default)]
+pub struct PortReport {
+    pub name: String,
+    /// Its GID or LID; empty if it cannot be used.
+    pub address: String,
+    pub speed: Option<u32>,
+    pub mtu: Option<u32>,
+    pub numa_node: Option<u32>,
+    /// Why it is not used.
+    pub unused: Option<String>,
+}
+
+/// Every port of this host, used or not.
+#[doc(hidden)]
+pub fn survey(env: &Environment) -> Result<Vec<PortReport>> {
+    let disabled = is_disabled(env)?;
+    let survey = Survey::take(env)?.map(|(_, survey)| survey);
+    let survey = survey.unwrap_or_default();
+    let usable = survey.found.into_iter().map(|found| PortReport {
+        name: found.device.name,
+        address: found.address,
+        speed: Some(found.device.speed),
+        mtu: found.port.active().ok().map(|port| 128 << port.active_mtu),
+        numa_node: found.device.numa_node,
+        unused: disabled.then(|| DISABLED.into()),
+    });
+    let others = survey.unused.into_iter().map(|(name, reason)| PortReport {
+        name,
+        unused: Some(reason),
+        ..PortReport::default()
+    });
+    Ok(usable.chain(others).collect())
 }
