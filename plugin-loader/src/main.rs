@@ -19,6 +19,8 @@ struct Cli {
 enum Command {
     /// Measure a plugin's speed, beside NCCL's own transports and bare sockets
     Bench(Box<commands::bench::Args>),
+    /// Run a real NCCL over a plugin on a GPU: check it, or time it beside the built-in transport
+    Nccl(Box<commands::nccl::Args>),
     /// Print a completion script for a shell
     Completions(commands::completions::Args),
 }
@@ -30,6 +32,7 @@ fn main() -> ExitCode {
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     let result = match Cli::parse().command {
         Command::Bench(args) => commands::bench::run(&args),
+        Command::Nccl(args) => commands::nccl::run(&args),
         Command::Completions(args) => commands::completions::run(&args, Cli::command()),
     };
     result.unwrap_or_else(|error| {

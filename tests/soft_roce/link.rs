@@ -7,7 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use plugin_loader::{Buffer, pattern, wait_for};
 use rustnet::transport::verbs::Verbs;
-use rustnet::transport::{Action, Health, Link, LinkOptions, Memory, Operation, Registration, Transport};
+use rustnet::transport::{
+    Action, Health, Link, LinkOptions, Memory, Operation, Registration, Transport,
+};
 
 use crate::guest::{Guest, PATIENCE, packets};
 

@@ -136,6 +136,11 @@ impl Group {
         self.members[rank].child.id()
     }
 
+    /// Gives the ranks `deadline` from now, for a parent that sets them one task after another.
+    pub fn renew_deadline(&mut self, deadline: Duration) {
+        (self.started, self.deadline) = (Instant::now(), deadline);
+    }
+
     /// Sends a signal, such as `SIGSTOP`, to a rank's process.
     pub fn signal(&self, rank: usize, signal: i32) {
         // SAFETY: the child is not reaped before `drop`, so the id is still its own.
