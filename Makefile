@@ -2,14 +2,21 @@
 # make test      run every test that needs no GPU
 # make test-gpu  run real NCCL, PyTorch and MPI jobs over the plugin
 # make lint      check the format, lints and documentation of all code
+# make install   build for this machine, and install under DESTDIR and PREFIX (/usr/local)
+# make dist      a wheel and a .deb in dist/, for glibc 2.28 and later on ARCH (this machine's)
 #
 # Each installs what it lacks: see scripts/setup.
 
 # The NCCL whose built-in transports the tests and benchmarks compare with.
 export LIBNCCL ?= $(CURDIR)/.venv/libnccl.so.2
-RELEASE := $(abspath $(or $(CARGO_TARGET_DIR),target))/release
+PREFIX = /usr/local
+ARCH = $(shell uname -m)
+TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
+RELEASE := $(TARGET_DIR)/release
+PORTABLE = $(TARGET_DIR)/$(ARCH)-unknown-linux-gnu/release
 
 .PHONY: build demo test test-gpu test-rdma lint
+.PHONY: install uninstall portable wheel deb dist test-install
 
 build:
 	@scripts/setup build
@@ -47,3 +54,34 @@ test-rdma:
 lint:
 	@scripts/setup build lint
 	@scripts/lint
+
+# FROM names another build. Under sudo there is often no cargo: then the last build is installed.
+install: $(if $(FROM),,$(if $(shell command -v cargo),build))
+	packaging/stage "$(or $(FROM),$(RELEASE))" "$(DESTDIR)$(PREFIX)"
+	@$(LDCONFIG)
+
+uninstall:
+	cd "$(DESTDIR)$(PREFIX)" && rm -rf bin/rustnet lib/rustnet lib/librustnet.so \
+		lib/lib[nr]ccl-net-rustnet.so share/doc/rustnet share/bash-completion/completions/rustnet
+	@$(LDCONFIG)
+
+LDCONFIG = if [ -z "$(DESTDIR)" ] && [ "$$(id -u)" = 0 ]; then /sbin/ldconfig; fi
+
+# Zig links against an old glibc, and for another processor. Only verbs.h is this machine's.
+portable:
+	@scripts/setup build package
+	PATH="$(CURDIR)/.venv/bin:$$PATH" BINDGEN_EXTRA_CLANG_ARGS="-idirafter /usr/include" \
+		cargo zigbuild --release --locked --target $(ARCH)-unknown-linux-gnu.2.28
+
+ZIG_CC = CC=".venv/bin/python -m ziglang cc -target $(ARCH)-linux-gnu.2.28 -s"
+dist: wheel deb
+
+wheel: portable
+	$(ZIG_CC) WHEEL_FROM="$(PORTABLE)" WHEEL_ARCH=$(ARCH) \
+		.venv/bin/hatchling build --target wheel
+
+deb: portable
+	$(ZIG_CC) packaging/deb "$(PORTABLE)" $(ARCH) dist
+
+test-install: dist
+	tests/install "$(PORTABLE)"

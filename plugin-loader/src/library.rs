@@ -25,7 +25,7 @@ impl Source {
         let executable = env::current_exe()?;
         let directory = executable.parent().unwrap_or(Path::new("/"));
         // Cargo refreshes the copy in deps/ on every build, and the other only on some.
-        ["deps", ".", "../lib", "../lib64"]
+        ["deps", ".", "../lib/rustnet"]
             .iter()
             .find_map(|place| {
                 let path = directory.join(place).join("librustnet.so");
@@ -34,7 +34,7 @@ impl Source {
             .map(Self::File)
             .with_context(|| {
                 format!(
-                    "librustnet.so is neither in {} nor in ../lib from there: \
+                    "librustnet.so is neither in {} nor in ../lib/rustnet from there: \
                      build it with `cargo build --release`, or give a plugin's path",
                     directory.display()
                 )

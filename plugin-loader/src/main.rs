@@ -21,6 +21,10 @@ enum Command {
     Bench(Box<commands::bench::Args>),
     /// Run a real NCCL over a plugin on a GPU: check it, or time it beside the built-in transport
     Nccl(Box<commands::nccl::Args>),
+    /// Start a job with rustnet as its network, and no silent fall-back
+    Run(commands::select::RunArgs),
+    /// Print the variables that `run` sets, for a job script
+    Env(commands::select::EnvArgs),
     /// Print a completion script for a shell
     Completions(commands::completions::Args),
 }
@@ -33,6 +37,8 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Bench(args) => commands::bench::run(&args),
         Command::Nccl(args) => commands::nccl::run(&args),
+        Command::Run(args) => commands::select::run(&args),
+        Command::Env(args) => commands::select::env(&args),
         Command::Completions(args) => commands::completions::run(&args, Cli::command()),
     };
     result.unwrap_or_else(|error| {

@@ -1,0 +1,114 @@
+//! `rustnet run` and `rustnet env`: the variables that make NCCL use rustnet or fail.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, ensure};
+use plugin_loader::{Plugin, Source};
+
+/// NCCL ignores a longer name.
+const LONGEST_PATH: usize = 254;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  rustnet run -- torchrun --nproc-per-node 8 train.py")]
+pub struct RunArgs {
+    #[command(flatten)]
+    choice: Choice,
+
+    /// The job, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  eval \"$(rustnet env)\"")]
+pub struct EnvArgs {
+    #[command(flatten)]
+    choice: Choice,
+
+    /// Print NAME=VALUE lines, for nccl.conf or a container's --env-file
+    #[arg(long, conflicts_with = "json")]
+    plain: bool,
+
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+struct Choice {
+    /// The plugin's library [default: the librustnet.so of this command]
+    #[arg(long, value_name = "FILE")]
+    plugin: Option<std::path::PathBuf>,
+}
+
+impl Choice {
+    fn variables(&self) -> Result<Vec<(&'static str, String)>> {
+        let source = match &self.plugin {
+            // The job may change its directory.
+            Some(path) => Source::File(std::path::absolute(path)?),
+            None => Source::own()?,
+        };
+        // Loading it here shows why it cannot be loaded, which NCCL would not.
+        let name = Plugin::load(&source, None)?.name();
+        let path = source.path();
+        let fits = |text: &&str| {
+            text.len() <= LONGEST_PATH && !text.contains(|c: char| c == ',' || c.is_control())
+        };
+        let path = path.to_str().filter(fits).with_context(|| {
+            format!(
+                "NCCL cannot take the path {path:?}: move the library to one of at most \
+                 {LONGEST_PATH} bytes of plain text, with no comma"
+            )
+        })?;
+        let plain = !name.is_empty() && !name.contains(char::is_control);
+        ensure!(plain, "NCCL_NET cannot select a plugin named {name:?}");
+        Ok(vec![
+            ("NCCL_NET_PLUGIN", path.into()),
+            // Without this NCCL takes its own transports whenever the plugin fails to start.
+            ("NCCL_NET", name),
+            // NCCL 2.28 and 2.29 lose the plugin, and 2.29.7 to 2.30.4 its GIN, once the last
+            // communicator has been destroyed, unless these keep it loaded.
+            ("NCCL_NET_PLUGIN_REF_COUNT", "1".into()),
+            ("NCCL_GIN_PLUGIN", path.into()),
+            ("NCCL_GIN_PLUGIN_REF_COUNT", "1".into()),
+        ])
+    }
+}
+
+pub fn run(args: &RunArgs) -> Result<ExitCode> {
+    let variables = args.choice.variables()?;
+    for (name, value) in &variables {
+        if let Some(old) = std::env::var_os(name).filter(|old| old != value.as_str()) {
+            eprintln!("rustnet: replacing {name}={old:?} with {value:?}");
+        }
+    }
+    // The job takes this process's place, so signals and its exit status need no passing on.
+    let program = &args.command[0];
+    let mut job = Command::new(program);
+    let error = job.args(&args.command[1..]).envs(variables).exec();
+    eprintln!("rustnet: cannot run {program:?}: {error}");
+    // As a shell would.
+    Ok(ExitCode::from(match error.kind() {
+        ErrorKind::NotFound => 127,
+        _ => 126,
+    }))
+}
+
+pub fn env(args: &EnvArgs) -> Result<ExitCode> {
+    let variables = args.choice.variables()?.into_iter();
+    if args.json {
+        let object: serde_json::Value = variables.collect();
+        println!("{object:#}");
+        return Ok(ExitCode::SUCCESS);
+    }
+    for (name, value) in variables {
+        match args.plain {
+            true => println!("{name}={value}"),
+            false => println!("export {name}='{}'", value.replace('\'', r"'\''")),
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
