@@ -24,8 +24,17 @@ struct Mapping {
 impl Buffer {
     /// Maps `len` bytes.
     pub fn new(len: usize) -> Result<Self> {
+        Self::map(len, libc::MAP_PRIVATE)
+    }
+
+    /// Maps `len` bytes of shared memory, as NCCL does when one process sends for another.
+    pub fn shared(len: usize) -> Result<Self> {
+        Self::map(len, libc::MAP_SHARED)
+    }
+
+    fn map(len: usize, sharing: i32) -> Result<Self> {
         let access = libc::PROT_READ | libc::PROT_WRITE;
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+        let flags = sharing | libc::MAP_ANONYMOUS;
         // SAFETY: a new anonymous mapping affects no other memory.
         let address = unsafe { libc::mmap(ptr::null_mut(), len.max(1), access, flags, -1, 0) };
         if address == libc::MAP_FAILED {

@@ -5,7 +5,8 @@ use std::fs::File;
 use std::{io, mem};
 
 use anyhow::{Context, Result, ensure};
-use object::{Object, ObjectSymbol, ReadCache};
+use object::read::elf::{ElfFile64, Sym};
+use object::{Endianness, Object, ObjectSection, ReadCache};
 
 use crate::Library;
 
@@ -31,12 +32,17 @@ pub(crate) fn table(library: &Library, name: &str) -> Result<(*const c_void, u8)
         (info.dli_fbase as usize, path)
     };
     let cache = ReadCache::new(File::open(path)?);
-    let file = object::File::parse(&cache)?;
+    let file = ElfFile64::<Endianness, _>::parse(&cache)?;
+    // Reading the names in one piece is several times faster than asking for each.
+    let names = file.section_by_name(".strtab").map(|names| names.data());
+    let names = names.transpose()?.unwrap_or_default();
     let (mut table, mut get_device, mut version) = (None, None, None);
-    for symbol in file.symbols() {
-        let address = base + symbol.address() as usize;
-        match symbol.name().unwrap_or_default() {
-            "cudaGetDevice" if symbol.is_definition() => get_device = Some(address),
+    for symbol in file.elf_symbol_table().symbols() {
+        let address = base + symbol.st_value(file.endian()) as usize;
+        let text = names.get(symbol.st_name(file.endian()) as usize..);
+        let text = text.and_then(|text| CStr::from_bytes_until_nul(text).ok());
+        match text.and_then(|text| text.to_str().ok()).unwrap_or_default() {
+            "cudaGetDevice" if address != base => get_device = Some(address),
             found if found == name => table = Some(address),
             // NCCL has one such function per version it can load, and its own are the newest.
             found => version = version.max(loader_version(found)),
@@ -53,7 +59,10 @@ pub(crate) fn table(library: &Library, name: &str) -> Result<(*const c_void, u8)
 }
 
 fn loader_version(symbol: &str) -> Option<u8> {
-    let (_, rest) = symbol.strip_prefix("_Z1")?.split_once("getNcclNet_v")?;
+    let rest = symbol
+        .strip_prefix("_Z1")?
+        .get(1..)?
+        .strip_prefix("getNcclNet_v")?;
     rest.strip_suffix("Pv")?.parse().ok()
 }
 

@@ -25,6 +25,8 @@ enum Command {
     Run(commands::select::RunArgs),
     /// Print the variables that `run` sets, for a job script
     Env(commands::select::EnvArgs),
+    /// Test any plugin against NCCL's rules, without a GPU
+    Check(commands::check::Args),
     /// Print a completion script for a shell
     Completions(commands::completions::Args),
 }
@@ -39,6 +41,7 @@ fn main() -> ExitCode {
         Command::Nccl(args) => commands::nccl::run(&args),
         Command::Run(args) => commands::select::run(&args),
         Command::Env(args) => commands::select::env(&args),
+        Command::Check(args) => commands::check::run(&args),
         Command::Completions(args) => commands::completions::run(&args, Cli::command()),
     };
     result.unwrap_or_else(|error| {

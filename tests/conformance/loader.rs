@@ -42,7 +42,7 @@ fn errors_crashes_and_hangs_are_told_apart() {
     for (fault, seconds, kind, reason) in [
         ("error", 60, FailureKind::Error, "rank 1 failed: on purpose"),
         ("exit", 60, FailureKind::Crash, "code 0 while misbehaving"),
-        ("hang", 1, FailureKind::Hang, "rank 0 still ran after 1s"),
+        ("hang", 1, FailureKind::Hang, "rank 0 was stuck after 1s"),
     ] {
         let launch = Launch::this_test(2).deadline(Duration::from_secs(seconds));
         let launch = launch.prefix(1, ["env", &format!("FAULT={fault}")]);

@@ -1,6 +1,7 @@
 //! One module for each subcommand, with its `Args` and its `run`.
 
 pub mod bench;
+pub mod check;
 pub mod completions;
 pub mod nccl;
 pub mod select;

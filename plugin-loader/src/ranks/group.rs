@@ -38,6 +38,8 @@ struct Member {
     output: NamedTempFile,
     inbox: VecDeque<Value>,
     doing: Option<String>,
+    /// When the current step began, and how long it may take.
+    step: Option<(Instant, Duration)>,
     result: Option<Result<Value, String>>,
     end: Option<End>,
 }
@@ -124,6 +126,7 @@ impl Group {
                 output,
                 inbox: VecDeque::new(),
                 doing: None,
+                step: None,
                 result: None,
                 end: None,
             });
@@ -204,7 +207,10 @@ impl Group {
             let member = &mut self.members[rank];
             match message {
                 Message::Data { value, .. } => member.inbox.push_back(value),
-                Message::Doing(what) => member.doing = Some(what),
+                Message::Doing(what, limit) => {
+                    member.doing = what;
+                    member.step = limit.map(|limit| (Instant::now(), limit));
+                }
                 Message::Finished(result) => member.result = Some(result),
                 Message::Start { .. } => {}
             }
@@ -272,6 +278,8 @@ impl Member {
     }
 
     fn failure(&self, late: Option<Duration>) -> Option<(FailureKind, String)> {
+        let overdue = self.step.filter(|(start, limit)| start.elapsed() > *limit);
+        let late = overdue.map(|(_, limit)| limit).or(late);
         let (kind, text) = match (&self.result, self.end) {
             (Some(Err(error)), _) => return Some((FailureKind::Error, format!("failed: {error}"))),
             (Some(Ok(_)), Some(End::Exit(0) | End::Signal(libc::SIGKILL))) => return None,
@@ -282,7 +290,7 @@ impl Member {
                 let text = format!("died of signal {signal} ({name})");
                 (FailureKind::Crash, text)
             }
-            (_, None) => (FailureKind::Hang, format!("still ran after {:.0?}", late?)),
+            (_, None) => (FailureKind::Hang, format!("was stuck after {:.0?}", late?)),
         };
         Some(match (&self.result, &self.doing) {
             (Some(_), _) => (kind, format!("{text} while exiting")),

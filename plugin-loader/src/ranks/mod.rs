@@ -10,6 +10,7 @@ mod rank;
 
 use std::io;
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -38,7 +39,8 @@ enum Message {
         peer: usize,
         value: Value,
     },
-    Doing(String),
+    /// What the rank is at, and how long that may take.
+    Doing(Option<String>, Option<Duration>),
     Finished(Result<Value, String>),
 }
 

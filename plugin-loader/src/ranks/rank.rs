@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 use std::{env, process};
 
 use anyhow::{Result, bail, ensure};
@@ -124,7 +125,15 @@ impl Rank {
 
     /// Says what this rank is about to do, for the report if it hangs or crashes.
     pub fn doing(&self, what: impl Into<String>) {
-        let _ = self.post(&Message::Doing(what.into()));
+        let _ = self.post(&Message::Doing(Some(what.into()), None));
+    }
+
+    /// Runs `step`. If that takes longer than `limit`, the launch fails as a hang in `what`.
+    pub fn within<T>(&self, limit: Duration, what: &str, step: impl FnOnce() -> T) -> T {
+        let _ = self.post(&Message::Doing(Some(what.into()), Some(limit)));
+        let result = step();
+        let _ = self.post(&Message::Doing(None, None));
+        result
     }
 
     /// Connects from `device` to rank `to`, which must call [`accept`](Self::accept).
