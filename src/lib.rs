@@ -5,9 +5,17 @@ pub mod devices;
 mod error;
 #[doc(hidden)]
 pub mod events;
+mod knobs;
 pub mod memory;
+#[doc(hidden)]
+pub mod net;
 mod plugin;
+mod progress;
+#[doc(hidden)]
+pub mod protocol;
+mod session;
 pub mod settings;
+mod sys;
 pub mod transport;
 
 pub use error::{Error, ErrorKind, Result};

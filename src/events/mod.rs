@@ -50,6 +50,20 @@ events! {
     Warn FabricUnencrypted { fabric: &'a str }
         => "using TCP, because RUSTNET_KEY_FILE is set and {fabric} traffic is not encrypted; \
             choose with RUSTNET_TRANSPORT=tcp or RUSTNET_TRANSPORT=rdma";
+    Info LinkLost { peer: &'a str, error: &'a Error } => "reconnecting to {peer}: {error}";
+    Info Reconnected { peer: &'a str, route: &'a str, after: std::time::Duration }
+        => "reconnected to {peer} after {after:.1?}, now {route}";
+    Warn Rerouted { peer: &'a str, route: &'a str, why: &'a str }
+        => "traffic to {peer} now takes {route}, because {why}; it returns when the first path does";
+    Warn FellBack { peer: &'a str, why: &'a str }
+        => "falling back to TCP, which is slower, for {peer}: {why}; it is tried again every few seconds";
+    Info OnFabric { peer: &'a str, route: &'a str } => "traffic to {peer} takes {route}";
+    Warn Stalled { peer: &'a str, what: &'a str, age: std::time::Duration }
+        => "waiting for {peer} to {what} for {age:.0?}; its host answers, so that process is late, stopped or stuck";
+    Info Strangers { count: u64, from: std::net::SocketAddr, error: &'a Error }
+        => "dropped {count} stray connections so far, the last from {from}: {error}";
+    Warn TurnedAway { from: std::net::SocketAddr, error: &'a Error } => "turned away {from}: {error}";
+    Warn Degraded { error: &'a Error } => "carrying on, more slowly: {error}";
     Start Fused { name: &'a str, speed: u32 } => "fused {name}, {speed} Mbit/s";
     Start NotFused { error: &'a Error } => "{error}";
     Start MetricsServed { address: std::net::SocketAddr } => "counters at http://{address}/metrics";

@@ -77,6 +77,12 @@ pub trait Link: Send {
         Ok(true)
     }
 
+    /// Fails if the peer has dropped its end, after which what it lent through
+    /// [`send_stable`](Self::send_stable) may have changed. Only links that lend need this.
+    fn confirm(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// A descriptor that `epoll` reports when `recv` or `send` can go on. Without one the link is
     /// polled.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -1,3 +1,218 @@
 //! TCP over the host's network interfaces.
 
 pub mod interfaces;
+mod link;
+mod splice;
+
+use std::io;
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use interfaces::Interface;
+use link::TcpLink;
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+
+use super::{Device, Link, LinkOptions, Transport};
+use crate::sys::Fd;
+use crate::{Error, Result};
+
+/// The transport that every host has. A link's address is a socket address, as text.
+pub(crate) struct Tcp {
+    interfaces: Vec<Interface>,
+    devices: Vec<Device>,
+    keepalive: TcpKeepalive,
+    pipes: splice::Pipes,
+}
+
+impl Tcp {
+    /// Idle links are probed often enough to notice a loss well within `peer_timeout`, which
+    /// also keeps firewalls from forgetting them.
+    pub fn new(interfaces: &[Interface], peer_timeout: Duration) -> Self {
+        let idle = Duration::from_secs((peer_timeout.as_secs() / 10).clamp(1, 10));
+        Self {
+            interfaces: interfaces.to_vec(),
+            devices: interfaces
+                .iter()
+                .map(|interface| interface.device.clone())
+                .collect(),
+            // The most retries that Linux takes: when to give up is decided above.
+            keepalive: TcpKeepalive::new()
+                .with_time(idle)
+                .with_interval(Duration::from_secs(1))
+                .with_retries(127),
+            pipes: splice::Pipes::default(),
+        }
+    }
+
+    /// A link towards `peer` that leaves by whichever device the kernel's routes choose.
+    pub fn routed_link(&self, peer: SocketAddr, options: &LinkOptions) -> Result<Box<dyn Link>> {
+        self.adopt(open(peer)?, peer, options)
+    }
+
+    fn adopt(
+        &self,
+        socket: Fd<Socket>,
+        family: SocketAddr,
+        options: &LinkOptions,
+    ) -> Result<Box<dyn Link>> {
+        let prepare = || {
+            socket.set_tcp_nodelay(true)?;
+            socket.set_tcp_keepalive(&self.keepalive)?;
+            set_traffic_class(&socket, family, options)
+        };
+        prepare().map_err(|cause| Error::os("cannot set up a socket", cause))?;
+        Ok(Box::new(TcpLink::new(socket, self.pipes.clone())))
+    }
+
+    /// Listens on `device`, at a port of `range` if there is one.
+    pub fn listen(&self, device: usize, range: Option<RangeInclusive<u16>>) -> Result<Listener> {
+        let interface = &self.interfaces[device];
+        for port in range.clone().unwrap_or(0..=0) {
+            let mut address = interface.address;
+            address.set_port(port);
+            let socket = open(address)?;
+            let listen = || {
+                socket.set_reuse_address(true)?;
+                // The address may be away for a moment, with its link.
+                socket.set_freebind_v4(true)?;
+                socket.bind(&address.into())?;
+                socket.listen(i32::MAX)?;
+                socket
+                    .local_addr()?
+                    .as_socket()
+                    .ok_or(io::Error::from(io::ErrorKind::InvalidData))
+            };
+            match listen() {
+                Ok(address) => return Ok(Listener { socket, address }),
+                Err(cause) if cause.kind() == io::ErrorKind::AddrInUse && range.is_some() => {}
+                Err(cause) => {
+                    return Err(Error::os(
+                        format_args!("cannot listen on {address} of {}", interface.name),
+                        cause,
+                    ));
+                }
+            }
+        }
+        let (low, high) = range.map_or((0, 0), RangeInclusive::into_inner);
+        Err(Error::usage(format_args!(
+            "cannot listen on {} of {}: every port of RUSTNET_PORT_RANGE={low}-{high} is taken; \
+             widen it to a port for each process on this host",
+            interface.address.ip(),
+            interface.name
+        )))
+    }
+
+    /// The next connection that is waiting at `listener`, and where it comes from.
+    pub fn accept(&self, listener: &Listener) -> Result<Option<(Box<dyn Link>, SocketAddr)>> {
+        let mut from = None;
+        let accepted = Fd::open(|| {
+            let (socket, address) = listener
+                .socket
+                .accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
+            from = address.as_socket();
+            Ok(socket)
+        });
+        match accepted {
+            Ok(socket) => Ok(self
+                .adopt(socket, listener.address, &LinkOptions::default())
+                .ok()
+                .zip(from)),
+            Err(cause)
+                if matches!(
+                    cause.raw_os_error(),
+                    Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM)
+                ) =>
+            {
+                Err(Error::os(
+                    format_args!("cannot accept a connection on {}", listener.address),
+                    cause,
+                ))
+            }
+            Err(_) => Ok(None),
+        }
+    }
+
+    /// Gives an accepted link the options of the session that it turned out to belong to.
+    pub fn assign(&self, link: &dyn Link, device: usize, options: &LinkOptions) {
+        if let Some(fd) = link.descriptor() {
+            let _ = set_traffic_class(
+                &socket2::SockRef::from(&fd),
+                self.interfaces[device].address,
+                options,
+            );
+        }
+    }
+}
+
+impl Transport for Tcp {
+    fn name(&self) -> &'static str {
+        "tcp"
+    }
+
+    fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
+    fn link(&self, device: usize, options: &LinkOptions) -> Result<Box<dyn Link>> {
+        let Interface { name, address, .. } = &self.interfaces[device];
+        let socket = open(*address)?;
+        let bind = || {
+            match socket.bind_device(Some(name.as_bytes())) {
+                // Before Linux 5.7 this takes a privilege. The source address then has to do.
+                Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {}
+                bound => bound?,
+            }
+            // Choosing the port at `connect` lets one port serve many peers.
+            link::set_option(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
+            socket.bind(&(*address).into())
+        };
+        bind().map_err(|cause| {
+            Error::os(
+                format_args!("cannot bind to {} of {name}", address.ip()),
+                cause,
+            )
+        })?;
+        self.adopt(socket, *address, options)
+    }
+}
+
+fn open(family: SocketAddr) -> Result<Fd<Socket>> {
+    let socket = Fd::open(|| {
+        Socket::new(
+            Domain::for_address(family),
+            Type::STREAM.nonblocking(),
+            None,
+        )
+    });
+    let socket = socket.map_err(|cause| Error::os("cannot open a socket", cause))?;
+    if let Some(name) = &crate::knobs::KNOBS.congestion {
+        let _ = socket.set_tcp_congestion(name.as_bytes());
+    }
+    if crate::knobs::KNOBS.sndbuf > 0 {
+        let _ = socket.set_send_buffer_size(crate::knobs::KNOBS.sndbuf);
+        let _ = socket.set_recv_buffer_size(crate::knobs::KNOBS.sndbuf);
+    }
+    Ok(socket)
+}
+
+fn set_traffic_class(socket: &Socket, family: SocketAddr, options: &LinkOptions) -> io::Result<()> {
+    match (options.traffic_class, family) {
+        (None, _) => Ok(()),
+        (Some(class), SocketAddr::V4(_)) => socket.set_tos_v4(class.into()),
+        (Some(class), SocketAddr::V6(_)) => socket.set_tclass_v6(class.into()),
+    }
+}
+
+/// A listening socket.
+pub(crate) struct Listener {
+    socket: Fd<Socket>,
+    pub address: SocketAddr,
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

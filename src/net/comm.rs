@@ -1,0 +1,163 @@
+//! Comms, and their requests.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use crossbeam_utils::sync::Unparker;
+
+use super::{Buffer, MAX_GROUP};
+use crate::Result;
+use crate::memory::Region;
+use crate::protocol::CommId;
+use crate::session::Session;
+use crate::transport::Memory;
+
+/// What both ends of a comm can do. Dropping it closes the comm, and ends all access to the
+/// memory of its requests.
+pub struct Comm {
+    pub(super) session: Arc<Session>,
+    pub(super) id: CommId,
+}
+
+impl Comm {
+    pub(super) fn new(session: Arc<Session>, id: CommId) -> Self {
+        Self { session, id }
+    }
+
+    /// Registers `memory` for this comm, or any other on the same device.
+    pub fn register(&self, memory: &Memory<'_>) -> Result<Arc<Region>> {
+        let region = Region::new(memory, self.session.fabric(), &self.session.device.members);
+        let mut state = self.session.lock();
+        if memory.on_gpu {
+            state.mux.note_gpu_memory(self.id);
+        }
+        region.map_err(|error| state.blame(&error))
+    }
+
+    /// Ends this comm's access to `region`. If a request still needs it, the comm fails.
+    pub fn deregister(&self, region: &Region) {
+        let failed = self.session.lock().mux.withdraw(self.id, region);
+        if failed {
+            self.session.fence();
+        }
+    }
+
+    /// The peer and the device, for messages.
+    pub fn peer(&self) -> String {
+        self.session.lock().peer()
+    }
+
+    /// Moves bytes for one round, and reports whether the comm has failed.
+    pub fn progress(&self) -> Result<()> {
+        self.session
+            .poll(|mux| mux.check(self.id).map(|()| None::<()>))
+            .map(drop)
+    }
+
+    /// Has `waker` called whenever a request may have finished or the comm has failed.
+    pub fn wake_on_completion(&self, waker: Unparker) {
+        self.session.lock().mux.set_waker(self.id, waker);
+    }
+}
+
+impl Drop for Comm {
+    fn drop(&mut self) {
+        let mut state = self.session.lock();
+        state.mux.release(self.id);
+        state.transmit();
+        drop(state);
+        self.session.fence();
+    }
+}
+
+/// The sending end.
+pub struct SendComm(pub(super) Comm);
+
+impl SendComm {
+    /// Posts a send and returns its slot, or `None` to be asked again. It leaves with the next
+    /// [`test`](Self::test) or [`Comm::progress`], or else within some milliseconds.
+    ///
+    /// # Safety
+    /// `buffer` stays readable and unchanged until the send is done, its region is deregistered
+    /// or the comm is dropped.
+    pub unsafe fn isend(&self, buffer: Buffer<'_>, tag: i32) -> Result<Option<u8>> {
+        let mut state = self.session.lock();
+        // SAFETY: the caller's promise; deregistering and dropping both fence.
+        let posted = if state.held {
+            Ok(None)
+        } else {
+            unsafe { state.mux.send(self.id, buffer, tag) }
+        };
+        let slot = posted.map_err(|error| state.blame(&error))?;
+        drop(state);
+        if slot.is_none() {
+            self.progress()?;
+        }
+        Ok(slot)
+    }
+
+    /// The size of the send in `slot` if it is done, which frees the slot.
+    pub fn test(&self, slot: u8) -> Result<Option<usize>> {
+        self.session.poll(|mux| mux.collect_send(self.id, slot))
+    }
+}
+
+/// The receiving end.
+pub struct RecvComm {
+    comm: Comm,
+    label: u64,
+}
+
+impl RecvComm {
+    pub(super) fn new(comm: Comm, label: u64) -> Self {
+        Self { comm, label }
+    }
+
+    /// What the sender gave in its [`super::ConnectOptions`].
+    pub fn label(&self) -> u64 {
+        self.label
+    }
+
+    /// Posts tagged buffers as one request and returns its slot, or `None` to be asked again. A
+    /// GPU kernel may read `polled` buffers while they fill.
+    ///
+    /// # Safety
+    /// Each buffer stays writable, and is not otherwise written, until the request is done, its
+    /// region is deregistered or the comm is dropped.
+    pub unsafe fn irecv(&self, buffers: &[(Buffer<'_>, i32)], polled: bool) -> Result<Option<u8>> {
+        let mut state = self.session.lock();
+        // SAFETY: the caller's promise; deregistering and dropping both fence.
+        unsafe { state.mux.receive(self.id, buffers, polled) }.map_err(|error| state.blame(&error))
+    }
+
+    /// If the request in `slot` is done, gives the size of each message and returns how many
+    /// there are, which frees the slot.
+    pub fn test(&self, slot: u8, sizes: &mut [usize; MAX_GROUP]) -> Result<Option<usize>> {
+        self.session
+            .poll(|mux| mux.collect_receive(self.id, slot, sizes))
+    }
+
+    /// Makes received bytes visible to the GPU. `None` means that they already are.
+    ///
+    /// # Safety
+    /// As for [`Self::irecv`].
+    pub unsafe fn iflush(&self, _buffers: &[Buffer<'_>]) -> Result<Option<u8>> {
+        Ok(None)
+    }
+}
+
+impl Deref for SendComm {
+    type Target = Comm;
+
+    fn deref(&self) -> &Comm {
+        &self.0
+    }
+}
+
+impl Deref for RecvComm {
+    type Target = Comm;
+
+    fn deref(&self) -> &Comm {
+        &self.comm
+    }
+}

@@ -1,0 +1,247 @@
+//! One communicator's view of the plugin: listening, connecting and accepting.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::host::Running;
+use super::{Comm, HANDLE_LEN, Host, RecvComm, SendComm};
+use crate::Result;
+use crate::events::Log;
+use crate::protocol::handle::Handle;
+use crate::protocol::handshake::comm_proofs;
+use crate::session::{Directory, Ending, Listen, Pair, Scope};
+use crate::sys::{self, lock};
+
+/// `accept` reports a lack of descriptors once it has lasted this long.
+const STARVATION: Duration = Duration::from_millis(500);
+
+/// What a `connect` may choose.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ConnectOptions {
+    /// In place of the context's.
+    pub traffic_class: Option<u8>,
+    /// Passed to the accepting end, to tell apart the comms of one handle.
+    pub label: u64,
+}
+
+type Attempt = ([u8; HANDLE_LEN], usize, u64);
+
+/// Dropping it ends every comm and listener that it made, finished or not.
+pub struct Context {
+    host: Arc<Host>,
+    scope: Arc<Scope>,
+    running: Mutex<Option<Arc<Running>>>,
+    connecting: Mutex<HashMap<Attempt, Comm>>,
+}
+
+impl Context {
+    /// Starts nothing yet.
+    pub fn new(host: &Arc<Host>, log: Log, traffic_class: Option<u8>) -> Self {
+        static IDS: AtomicU64 = AtomicU64::new(0);
+        let scope = Scope {
+            id: IDS.fetch_add(1, Relaxed),
+            traffic_class,
+            log,
+            closed: false.into(),
+        };
+        Self {
+            host: Arc::clone(host),
+            scope: Arc::new(scope),
+            running: Mutex::default(),
+            connecting: Mutex::default(),
+        }
+    }
+
+    fn directory(&self) -> Result<Arc<Directory>> {
+        let mut held = lock(&self.running);
+        let running = match held.take().filter(|running| running.is_ours()) {
+            Some(running) => running,
+            None => self.host.start()?,
+        };
+        Ok(Arc::clone(&held.insert(running).directory))
+    }
+
+    /// A listener for one comm, and the handle that leads to it.
+    pub fn listen(&self, device: usize) -> Result<(Listener, [u8; HANDLE_LEN])> {
+        self.listen_for(device, 1)
+    }
+
+    /// A listener for any number of comms.
+    pub fn listen_many(&self, device: usize) -> Result<(Listener, [u8; HANDLE_LEN])> {
+        self.listen_for(device, usize::MAX)
+    }
+
+    fn listen_for(&self, device: usize, vacancies: usize) -> Result<(Listener, [u8; HANDLE_LEN])> {
+        let offered = self.host.devices().get(device)?;
+        let directory = self.directory()?;
+        let (id, secret, endpoint) = (
+            directory.token(),
+            sys::random()?,
+            directory.endpoint(&self.scope, device),
+        );
+        let listen = Listen {
+            scope: Arc::clone(&self.scope),
+            endpoint,
+            secret,
+            vacancies,
+            arrivals: VecDeque::new(),
+        };
+        lock(&directory.listens).insert(id, listen);
+        let (addresses, host) = (directory.addresses_for(&offered), directory.host.clone());
+        Ok((
+            Listener { directory, id },
+            Handle {
+                endpoint,
+                listen: id,
+                secret,
+                addresses,
+                host,
+            }
+            .encode(),
+        ))
+    }
+
+    /// To be called with the same arguments until it gives a comm or an error.
+    pub fn connect(
+        &self,
+        device: usize,
+        handle: &[u8; HANDLE_LEN],
+        options: ConnectOptions,
+    ) -> Result<Option<SendComm>> {
+        let attempt = (*handle, device, options.label);
+        let begun = lock(&self.connecting).remove(&attempt);
+        let comm = match begun {
+            Some(comm) => comm,
+            None => match self.begin(device, &Handle::decode(handle)?, options)? {
+                Some(comm) => comm,
+                None => return Ok(None),
+            },
+        };
+        let opened = comm
+            .session
+            .poll(|mux| Ok(mux.is_open(comm.id)?.then_some(())));
+        let mut state = comm.session.lock();
+        let (held, first) = (state.held, state.mux.epoch() == 0);
+        let accepted = matches!(state.mux.is_open(comm.id), Ok(true));
+        let ending = state.ending.clone();
+        drop(state);
+        match (opened, ending) {
+            // Only the handle that a session was founded with can be blamed for its refusal.
+            (_, Some(Ending::Unknown(_)))
+                if !accepted
+                    && !(first && comm.session.listen == Handle::decode(handle)?.listen) => {}
+            (_, Some(Ending::Spare)) if !accepted => {}
+            (Err(error), _) => return Err(error),
+            (Ok(Some(())), None) if !held => return Ok(Some(SendComm(comm))),
+            (Ok(Some(())), _) if held => {
+                comm.progress()?;
+                lock(&self.connecting).insert(attempt, comm);
+            }
+            (Ok(Some(())), _) => return Ok(Some(SendComm(comm))),
+            (Ok(None), _) => drop(lock(&self.connecting).insert(attempt, comm)),
+        }
+        Ok(None)
+    }
+
+    /// `None` if the session that it found has just ended.
+    fn begin(
+        &self,
+        device: usize,
+        handle: &Handle,
+        options: ConnectOptions,
+    ) -> Result<Option<Comm>> {
+        let name = &self.host.devices().get(device)?.device.name;
+        let blame = |error: crate::Error| {
+            error.context(format_args!(
+                "peer {} ({}) over {name}",
+                handle.host, handle.addresses[0]
+            ))
+        };
+        let directory = self.directory().map_err(blame)?;
+        let traffic_class = options.traffic_class.or(self.scope.traffic_class);
+        let pair = Pair {
+            local: directory.endpoint(&self.scope, device),
+            remote: handle.endpoint,
+            traffic_class,
+        };
+        let session = directory
+            .session_for(&self.scope, pair, handle)
+            .map_err(blame)?;
+        let (proof, answer) = comm_proofs(&handle.secret, &session.end.id, options.label);
+        let mut state = session.lock();
+        if state.ending.is_some() {
+            directory.demote(&session);
+            return Ok(None);
+        }
+        let id = state.mux.open(handle.listen, options.label, proof, answer);
+        drop(state);
+        Ok(Some(Comm::new(session, id)))
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        let connecting = std::mem::take(&mut *lock(&self.connecting));
+        let Some(running) = lock(&self.running)
+            .take()
+            .filter(|running| running.is_ours())
+        else {
+            return std::mem::forget(connecting);
+        };
+        drop(connecting);
+        let directory = &running.directory;
+        lock(&directory.listens).retain(|_, listen| listen.scope.id != self.scope.id);
+        self.scope.closed.store(true, Relaxed);
+        for session in directory
+            .sessions()
+            .iter()
+            .filter(|session| session.scope.id == self.scope.id)
+        {
+            let mut state = session.lock();
+            state.mux.close_all();
+            state.transmit();
+            if state.mux.epoch() == 0 {
+                state.end(Ending::Spare);
+            }
+            drop(state);
+            session.fence();
+            directory.summon(session.token);
+        }
+    }
+}
+
+/// Stands behind a handle until it is dropped.
+pub struct Listener {
+    directory: Arc<Directory>,
+    id: u64,
+}
+
+impl Listener {
+    /// The next comm that has connected, if there is one.
+    pub fn accept(&self) -> Result<Option<RecvComm>> {
+        let arrival = lock(&self.directory.listens)
+            .get_mut(&self.id)
+            .and_then(|listen| listen.arrivals.pop_front());
+        if let Some(arrival) = arrival {
+            return Ok(Some(RecvComm::new(
+                Comm::new(arrival.session, arrival.comm),
+                arrival.label,
+            )));
+        }
+        match &*lock(&self.directory.starved) {
+            Some((error, since)) if since.elapsed() >= STARVATION => Err(error.clone()),
+            _ => Ok(None),
+        }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let listen = lock(&self.directory.listens).remove(&self.id);
+        for arrival in listen.into_iter().flat_map(|listen| listen.arrivals) {
+            drop(Comm::new(arrival.session, arrival.comm));
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! What the contexts of one process share, and what happens when the last one goes.
+
+use std::sync::{Arc, Mutex, Once, Weak};
+use std::time::{Duration, Instant};
+
+use super::PeerReport;
+use crate::Result;
+use crate::devices::Devices;
+use crate::progress::Service;
+use crate::session::{Directory, Session};
+use crate::settings::Settings;
+use crate::sys::lock;
+
+/// How long the end of the process, or of its last context, waits for acknowledgements.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+/// The plugin in one process. Its threads and listeners exist only while a context needs them.
+pub struct Host {
+    settings: Arc<Settings>,
+    devices: Arc<Devices>,
+    running: Mutex<Weak<Running>>,
+}
+
+impl Host {
+    /// Starts nothing yet.
+    pub fn new(settings: Arc<Settings>, devices: Arc<Devices>) -> Arc<Self> {
+        Arc::new(Self {
+            settings,
+            devices,
+            running: Mutex::default(),
+        })
+    }
+
+    /// The settings in force.
+    pub fn settings(&self) -> &Arc<Settings> {
+        &self.settings
+    }
+
+    /// The devices on offer.
+    pub fn devices(&self) -> &Arc<Devices> {
+        &self.devices
+    }
+
+    /// The state of each session.
+    pub fn report(&self) -> Vec<PeerReport> {
+        let directory = lock(&EVERY).iter().find_map(|(pid, directory)| {
+            directory
+                .upgrade()
+                .filter(|it| *pid == std::process::id() && Arc::ptr_eq(&it.devices, &self.devices))
+        });
+        directory
+            .iter()
+            .flat_map(|directory| directory.sessions())
+            .map(|session| PeerReport::of(&session))
+            .collect()
+    }
+
+    pub(super) fn start(&self) -> Result<Arc<Running>> {
+        let mut current = lock(&self.running);
+        if let Some(running) = current.upgrade().filter(|running| running.is_ours()) {
+            return Ok(running);
+        }
+        let (service, pid) = (
+            Service::start(&self.settings, &self.devices)?,
+            std::process::id(),
+        );
+        let directory = Arc::clone(&service.directory);
+        static AT_EXIT: Once = Once::new();
+        // SAFETY: glibc runs the handler before it would unmap this library.
+        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+        let mut every = lock(&EVERY);
+        every.retain(|(_, directory)| directory.strong_count() > 0);
+        every.insert(0, (pid, Arc::downgrade(&directory)));
+        let running = Arc::new(Running {
+            directory,
+            service: Some(service),
+            pid,
+        });
+        *current = Arc::downgrade(&running);
+        Ok(running)
+    }
+}
+
+/// The service thread, for as long as a context holds it.
+pub(super) struct Running {
+    pub directory: Arc<Directory>,
+    service: Option<Service>,
+    pid: u32,
+}
+
+impl Running {
+    /// False in a forked child, which has the memory but neither the threads nor the sockets.
+    pub fn is_ours(&self) -> bool {
+        self.pid == std::process::id()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if self.is_ours() {
+            farewell(&self.directory, |session| {
+                session.lock().mux.live_comms() == 0
+            });
+        } else {
+            std::mem::forget(self.service.take());
+        }
+    }
+}
+
+/// Each directory, newest first, with the process that made it.
+static EVERY: Mutex<Vec<(u32, Weak<Directory>)>> = Mutex::new(Vec::new());
+
+/// A send is reported done before the peer has it, and a closing socket may drop what it holds.
+extern "C" fn at_exit() {
+    let _ = std::panic::catch_unwind(|| {
+        // In a forked child the lock may be held by a thread that does not exist.
+        let Ok(every) = EVERY.try_lock().map(|every| every.clone()) else {
+            return;
+        };
+        let ours = every.iter().filter(|(pid, _)| *pid == std::process::id());
+        for directory in ours.filter_map(|(_, directory)| directory.upgrade()) {
+            farewell(&directory, |session| session.lock().mux.is_acknowledged());
+        }
+    });
+}
+
+/// Waits, but not for long, until every session is `settled` or has ended.
+fn farewell(directory: &Directory, settled: impl Fn(&Arc<Session>) -> bool) {
+    let deadline = Instant::now() + FAREWELL;
+    let waited_for = |session: &Arc<Session>| {
+        let mut state = session.lock();
+        state.mux.hurry();
+        state.transmit();
+        // A session that never had a link has promised nothing.
+        let pending = state.ending.is_none() && state.mux.epoch() > 0;
+        drop(state);
+        pending && !settled(session)
+    };
+    while directory
+        .sessions()
+        .iter()
+        .filter(|session| waited_for(session))
+        .count()
+        > 0
+        && Instant::now() < deadline
+    {
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}

@@ -1,0 +1,214 @@
+//! The listening sockets, and connections that have not yet shown that they belong to a session.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::events::Event;
+use crate::protocol::handshake::{Handshake, Progress, Reply, Request, Verdict};
+use crate::session::Directory;
+use crate::sys::{self, Interest, lock};
+use crate::transport::tcp::{Listener, Tcp};
+use crate::{Error, ErrorKind, Result};
+
+/// A peer whose handshake is cut short dials again, so neither limit turns it away for good.
+const DEADLINE: Duration = Duration::from_secs(10);
+const MOST_WAITING: usize = 1024;
+/// Connections taken at a time, so that a flood leaves time for the sessions.
+const BATCH: usize = 32;
+/// How long the listeners rest when there is no descriptor to accept with.
+const REST: Duration = Duration::from_millis(50);
+
+pub struct Caller {
+    pub handshake: Handshake,
+    pub interface: usize,
+    pub from: SocketAddr,
+    since: Instant,
+}
+
+pub struct Door {
+    directory: Arc<Directory>,
+    listeners: Vec<Listener>,
+    /// By token, and so oldest first.
+    waiting: BTreeMap<u64, Caller>,
+    capacity: usize,
+    resting_until: Option<Instant>,
+    strays: u64,
+    mismatches: u64,
+}
+
+impl Door {
+    /// A listener's token is its interface's index.
+    pub fn new(directory: Arc<Directory>, listeners: Vec<Listener>) -> Result<Self> {
+        let mut limit = libc::rlimit {
+            rlim_cur: 0,
+            rlim_max: 0,
+        };
+        // SAFETY: `limit` is a valid place for the result.
+        unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) };
+        let capacity = (limit.rlim_cur as usize / 4).clamp(8, MOST_WAITING);
+        let door = Self {
+            directory,
+            listeners,
+            waiting: BTreeMap::new(),
+            capacity,
+            resting_until: None,
+            strays: 0,
+            mismatches: 0,
+        };
+        door.watch_listeners()?;
+        Ok(door)
+    }
+
+    fn watch_listeners(&self) -> Result<()> {
+        let mut listeners = (0..).zip(&self.listeners);
+        listeners.try_for_each(|(token, listener)| {
+            self.directory
+                .poller
+                .watch(listener.as_fd(), token, Interest::Level)
+        })
+    }
+
+    /// Deals with what the poller reported. Returns a caller that has made its request.
+    pub fn handle(&mut self, token: u64, tcp: &Tcp, now: Instant) -> Option<(Caller, Request)> {
+        if (token as usize) < self.listeners.len() {
+            self.accept(token as usize, tcp, now);
+            return None;
+        }
+        let error = match self.waiting.get_mut(&token)?.handshake.advance() {
+            Ok(Progress::Requested(request)) => {
+                return self.waiting.remove(&token).map(|caller| (caller, request));
+            }
+            Ok(_) => return None,
+            Err(error) => error,
+        };
+        self.expel(token, &error);
+        None
+    }
+
+    fn accept(&mut self, interface: usize, tcp: &Tcp, now: Instant) {
+        for _ in 0..BATCH {
+            let (link, from) = match tcp.accept(&self.listeners[interface]) {
+                Ok(Some(accepted)) => accepted,
+                Ok(None) => return,
+                Err(_) if self.make_room(now, true) => continue,
+                Err(error) => return self.starve(error, now),
+            };
+            *lock(&self.directory.starved) = None;
+            if self.waiting.len() >= self.capacity {
+                self.make_room(now, false);
+            }
+            let (directory, token) = (&self.directory, self.directory.token());
+            let watched = link
+                .descriptor()
+                .map(|fd| directory.poller.watch(fd, token, Interest::Edges));
+            if let (Some(Ok(())), Ok(nonce)) = (watched, sys::random()) {
+                let handshake = Handshake::new(
+                    link,
+                    false,
+                    directory.process,
+                    nonce,
+                    directory.settings.key,
+                );
+                self.waiting.insert(
+                    token,
+                    Caller {
+                        handshake,
+                        interface,
+                        from,
+                        since: now,
+                    },
+                );
+            }
+        }
+    }
+
+    /// Drops the oldest caller that has not greeted, or else the oldest; if `gently`, only one
+    /// that has had time to greet.
+    fn make_room(&mut self, now: Instant, gently: bool) -> bool {
+        let silent = self
+            .waiting
+            .iter()
+            .find(|(_, caller)| !caller.handshake.is_greeted());
+        let victim = silent
+            .or(self.waiting.first_key_value())
+            .filter(|(_, caller)| !gently || now - caller.since >= REST);
+        let Some((&token, _)) = victim else {
+            return false;
+        };
+        self.expel(
+            token,
+            &Error::remote("it was too slow while others were waiting"),
+        );
+        true
+    }
+
+    fn starve(&mut self, error: Error, now: Instant) {
+        self.listeners
+            .iter()
+            .for_each(|listener| self.directory.poller.forget(listener.as_fd()));
+        self.resting_until = Some(now + REST);
+        lock(&self.directory.starved).get_or_insert((error, now));
+    }
+
+    fn expel(&mut self, token: u64, error: &Error) {
+        if let Some(caller) = self.waiting.remove(&token) {
+            self.report(caller.from, error);
+        }
+    }
+
+    /// Tells a caller, without a signature, that nothing here answers to its request.
+    pub fn refuse(&mut self, mut caller: Caller) {
+        caller.handshake.reply(&Reply::new(Verdict::Unknown), None);
+        let _ = caller.handshake.advance();
+        self.report(
+            caller.from,
+            &Error::remote("it holds no handle or session of this process"),
+        );
+    }
+
+    /// Logs the first, the tenth, the hundredth and so on.
+    fn report(&mut self, from: SocketAddr, error: &Error) {
+        let mismatch = error.kind() == ErrorKind::InvalidUsage;
+        let count = if mismatch {
+            &mut self.mismatches
+        } else {
+            &mut self.strays
+        };
+        *count += 1;
+        if 10u64.pow(count.ilog10()) == *count
+            && let Some(scope) = self.directory.any_scope()
+        {
+            scope.emit(if mismatch {
+                Event::TurnedAway { from, error }
+            } else {
+                Event::Strangers {
+                    count: *count,
+                    from,
+                    error,
+                }
+            });
+        }
+    }
+
+    /// Does what is due, and returns when more is.
+    pub fn tend(&mut self, now: Instant) -> Option<Instant> {
+        while let Some((&token, _)) = self
+            .waiting
+            .first_key_value()
+            .filter(|(_, caller)| now >= caller.since + DEADLINE)
+        {
+            self.expel(token, &Error::remote("it did not finish its handshake"));
+        }
+        if self.resting_until.is_some_and(|until| now >= until) {
+            self.resting_until = self.watch_listeners().err().map(|_| now + REST);
+        }
+        let oldest = self
+            .waiting
+            .first_key_value()
+            .map(|(_, caller)| caller.since + DEADLINE);
+        oldest.into_iter().chain(self.resting_until).min()
+    }
+}

@@ -1,0 +1,189 @@
+//! Workers that move the bytes of lanes, on cores that nothing else needs.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use crate::knobs::KNOBS;
+use crate::protocol::lane::Step;
+use crate::session::Lane;
+use crate::settings::Settings;
+use crate::sys::cpu::Cores;
+use crate::sys::{self, Interest, Poller, lock};
+use crate::transport::Link;
+
+/// Each rank keeps this many cores busy: NCCL's proxy, and the thread that waits for the GPU.
+const SPINNING_PER_RANK: usize = 2;
+const MOST_WORKERS: usize = 16;
+
+pub struct Pool {
+    cores: Cores,
+    cap: Option<usize>,
+    workers: Vec<(Arc<Worker>, JoinHandle<()>)>,
+    tokens: u64,
+}
+
+impl Pool {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            cores: Cores::count(&settings.env),
+            cap: settings.threads,
+            workers: Vec::new(),
+            tokens: 0,
+        }
+    }
+
+    /// A worker that competes with a spinning thread for its core costs far more than it brings.
+    fn size(&self, ranks: usize) -> usize {
+        let free = (self.cores.rank * ranks)
+            .min(self.cores.process)
+            .saturating_sub(SPINNING_PER_RANK * ranks);
+        KNOBS
+            .workers
+            .unwrap_or(free.min(self.cap.unwrap_or(MOST_WORKERS)))
+    }
+
+    /// The worker for a new lane on `link` and its token there, in a process that holds `ranks`.
+    /// `None` leaves the lane to the callers.
+    pub fn assign(&mut self, link: &dyn Link, ranks: usize) -> Option<(Arc<Worker>, u64)> {
+        let size = self.size(ranks);
+        let load = |worker: &Worker| worker.lanes.load(Ordering::Relaxed);
+        if self.workers.len() < size && self.workers.iter().all(|(worker, _)| load(worker) > 0) {
+            self.workers.extend(Worker::start());
+        }
+        let (worker, _) = self
+            .workers
+            .iter()
+            .take(size)
+            .min_by_key(|(worker, _)| load(worker))?;
+        self.tokens += 1;
+        worker
+            .poller
+            .watch(link.descriptor()?, self.tokens, Interest::Edges)
+            .ok()?;
+        worker.lanes.fetch_add(1, Ordering::Relaxed);
+        Some((Arc::clone(worker), self.tokens))
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        for (worker, thread) in self.workers.drain(..) {
+            worker.post(Mail::Stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+enum Mail {
+    Adopt(u64, Arc<Lane>),
+    /// The lane has pieces to take, or has been closed.
+    Look(Arc<Lane>),
+    Stop,
+}
+
+pub struct Worker {
+    poller: Poller,
+    lanes: AtomicUsize,
+    mail: Mutex<Vec<Mail>>,
+    has_mail: AtomicBool,
+    asleep: AtomicBool,
+}
+
+impl Worker {
+    fn start() -> Option<(Arc<Self>, JoinHandle<()>)> {
+        let (lanes, mail, has_mail, asleep) = Default::default();
+        let worker = Arc::new(Self {
+            poller: Poller::new().ok()?,
+            lanes,
+            mail,
+            has_mail,
+            asleep,
+        });
+        let own = Arc::clone(&worker);
+        Some((
+            worker,
+            sys::spawn("rustnet-worker", move || own.run()).ok()?,
+        ))
+    }
+
+    pub fn adopt(&self, token: u64, lane: &Arc<Lane>) {
+        self.post(Mail::Adopt(token, Arc::clone(lane)));
+    }
+
+    pub fn call(&self, lane: &Arc<Lane>) {
+        self.post(Mail::Look(Arc::clone(lane)));
+    }
+
+    fn post(&self, mail: Mail) {
+        lock(&self.mail).push(mail);
+        // Sequentially consistent, with its mirror in `run`: one of the two sees the other's store.
+        self.has_mail.store(true, Ordering::SeqCst);
+        if self.asleep.load(Ordering::SeqCst) && self.asleep.swap(false, Ordering::SeqCst) {
+            self.poller.wake();
+        }
+    }
+
+    fn run(&self) {
+        let spin = Duration::from_micros(KNOBS.spin_us);
+        let mut lanes = HashMap::new();
+        let (mut active, mut mail) = (Vec::new(), Vec::new());
+        let mut last_work = Instant::now();
+        let activate = |active: &mut Vec<Arc<Lane>>, lane: &Arc<Lane>| {
+            if !active.iter().any(|other| Arc::ptr_eq(other, lane)) {
+                active.push(Arc::clone(lane));
+            }
+        };
+        loop {
+            if self.has_mail.load(Ordering::Relaxed) && self.has_mail.swap(false, Ordering::SeqCst)
+            {
+                mail.append(&mut lock(&self.mail));
+            }
+            for letter in mail.drain(..) {
+                match letter {
+                    Mail::Adopt(token, lane) => {
+                        activate(&mut active, lanes.entry(token).or_insert(lane))
+                    }
+                    Mail::Look(lane) if lane.is_retired() => {
+                        lanes.retain(|_, other| !Arc::ptr_eq(other, &lane));
+                        self.lanes.store(lanes.len(), Ordering::Relaxed);
+                    }
+                    Mail::Look(lane) => activate(&mut active, &lane),
+                    Mail::Stop => return,
+                }
+            }
+            active.retain(|lane| match super::contain(|| lane.step()) {
+                Ok(step) => step == Step::Moved,
+                Err(error) => {
+                    lane.session().abort(error);
+                    false
+                }
+            });
+
+            let mut timeout = Some(Duration::ZERO);
+            if !active.is_empty() {
+                last_work = Instant::now();
+                if active.len() == lanes.len() {
+                    continue;
+                }
+            } else if last_work.elapsed() < spin {
+                // Costs little on a core of its own, and gives way on one that is not.
+                std::thread::yield_now();
+            } else {
+                self.asleep.store(true, Ordering::SeqCst);
+                timeout = timeout.filter(|_| self.has_mail.load(Ordering::SeqCst));
+            }
+            self.poller.wait(timeout, |token| {
+                lanes
+                    .get(&token)
+                    .into_iter()
+                    .for_each(|lane| activate(&mut active, lane))
+            });
+            if self.asleep.load(Ordering::Relaxed) {
+                self.asleep.store(false, Ordering::Relaxed);
+            }
+        }
+    }
+}

@@ -1,0 +1,306 @@
+//! Large messages that have their buffers: which way each goes, and cutting them into pieces.
+
+use std::collections::VecDeque;
+
+use super::LINE;
+use super::frame::{Frame, MAX_TAIL, Piece, Target};
+use super::mux::{CommId, Comms, Mux, Role};
+use super::sender::Sender;
+use crate::Result;
+use crate::memory::Span;
+use crate::transport::{Action, Link, Operation};
+
+/// A message goes to the back of its queue after this much, so that it holds up no other comm.
+const TURN: usize = 4 << 20;
+/// Pieces join the control stream only while it holds less than this.
+const LOGGED_AHEAD: usize = 1 << 20;
+/// A one-sided message is spread over the rails only in shares of this much or more.
+const MIN_STRIPE: usize = 64 << 10;
+
+/// How large messages travel when they cannot be written directly.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Way {
+    /// They wait.
+    #[default]
+    Held,
+    /// On lanes, unless GPU memory is involved.
+    Lanes,
+    /// Copied into the control stream, which is slow but always there.
+    Logged,
+}
+
+/// A piece, and where its bytes are.
+#[derive(Clone, Copy, Debug)]
+pub struct Part {
+    pub piece: Piece,
+    pub address: usize,
+}
+
+/// How to cut messages for lanes: into `shares` pieces, if each then is within `sizes`.
+#[derive(Clone, Copy, Debug)]
+pub struct Cut {
+    pub shares: usize,
+    pub sizes: (usize, usize),
+}
+
+impl Cut {
+    fn first(&self, piece: &Piece) -> usize {
+        let (size, rest) = (piece.size.get() as usize, piece.len.get() as usize);
+        let count = self
+            .shares
+            .min(size / self.sizes.0)
+            .max(size.div_ceil(self.sizes.1));
+        size.div_ceil(count).next_multiple_of(LINE).min(rest)
+    }
+}
+
+/// One link of a fabric. The first of a session also carries the control stream.
+pub struct Rail {
+    pub link: Box<dyn Link>,
+    /// The local device.
+    pub device: usize,
+    writes: VecDeque<(CommId, u8)>,
+    completed: u64,
+}
+
+impl Rail {
+    pub fn new(link: Box<dyn Link>, device: usize) -> Self {
+        Self {
+            link,
+            device,
+            writes: VecDeque::new(),
+            completed: 0,
+        }
+    }
+}
+
+type Queue = VecDeque<(CommId, u8)>;
+
+#[derive(Default)]
+pub(super) struct Bulk {
+    /// The peer has said what it lacks in this epoch.
+    pub resumed: bool,
+    /// Counts large messages that reached the peer.
+    pub delivered: u64,
+    way: Way,
+    /// The local device of each rail, if they are one-sided.
+    devices: Vec<usize>,
+    next_rail: usize,
+    direct: Queue,
+    lanes: Queue,
+    logged: Queue,
+}
+
+impl Bulk {
+    pub fn restart(&mut self, devices: &[usize], way: Way) {
+        self.remove(|_, _| true);
+        (self.resumed, self.way, self.next_rail) = (false, way, 0);
+        devices.clone_into(&mut self.devices);
+    }
+
+    pub fn target(&self, buffer: u32, span: &Span) -> Target {
+        let mut target = Target {
+            buffer,
+            capacity: span.len as u32,
+            on_gpu: span.on_gpu(),
+            ..Target::default()
+        };
+        for (key, &device) in target.keys.iter_mut().zip(&self.devices) {
+            let Some(registration) = span.registration(device) else {
+                return target;
+            };
+            *key = registration.remote_key();
+        }
+        if !self.devices.is_empty() {
+            (target.address, target.key_count) = (span.address as u64, self.devices.len() as u8);
+        }
+        target
+    }
+
+    pub fn enqueue(&mut self, comm: CommId, slot: u8, source: &Span, target: &Target) {
+        let direct = target.key_count > 0
+            && usize::from(target.key_count) == self.devices.len()
+            && self
+                .devices
+                .iter()
+                .all(|&device| source.registration(device).is_some());
+        let queue = match self.way {
+            _ if !self.resumed => return,
+            _ if direct => &mut self.direct,
+            Way::Held => return,
+            Way::Lanes if !source.on_gpu() && !target.on_gpu => &mut self.lanes,
+            _ => &mut self.logged,
+        };
+        queue.push_back((comm, slot));
+    }
+
+    pub fn remove(&mut self, unwanted: impl Fn(CommId, u8) -> bool) {
+        for queue in [&mut self.direct, &mut self.lanes, &mut self.logged] {
+            queue.retain(|&(comm, slot)| !unwanted(comm, slot));
+        }
+    }
+}
+
+fn sender(comms: &mut Comms, id: CommId) -> Option<&mut Sender> {
+    match &mut comms.get(id).ok()?.role {
+        Role::Send(sender) => Some(sender),
+        Role::Receive(_) => None,
+    }
+}
+
+/// Takes the next piece of the message at the front of `queue`.
+fn take(queue: &mut Queue, comms: &mut Comms, cut: Cut) -> Option<(CommId, Part, bool)> {
+    let &(comm, slot) = queue.front()?;
+    let sender = sender(comms, comm)?;
+    let (mut part, source, _) = sender.rest(slot)?;
+    let on_gpu = source.on_gpu();
+    let (start, len) = (part.piece.offset.get() as usize, cut.first(&part.piece));
+    if len == part.piece.len.get() as usize {
+        queue.pop_front();
+    } else if start / TURN != (start + len) / TURN {
+        queue.rotate_left(1);
+    }
+    part.piece.len.set(len as u32);
+    sender.advance(slot, len, 0);
+    Some((comm, part, on_gpu))
+}
+
+impl Mux {
+    pub(super) fn requeue(&mut self) {
+        self.common.bulk.remove(|_, _| true);
+        for (_, comm) in self.comms.iter() {
+            if let Role::Send(sender) = &comm.role {
+                sender.requeue(&mut self.common);
+            }
+        }
+    }
+
+    pub fn way(&self) -> Way {
+        self.common.bulk.way
+    }
+
+    pub fn set_way(&mut self, way: Way) {
+        if std::mem::replace(&mut self.common.bulk.way, way) != way {
+            self.requeue();
+        }
+    }
+
+    /// Counts large messages that reached the peer.
+    pub fn delivered(&self) -> u64 {
+        self.common.bulk.delivered
+    }
+
+    /// How many messages have pieces for lanes to take.
+    pub fn lane_work(&self) -> usize {
+        self.common.bulk.lanes.len()
+    }
+
+    /// Whether large messages are waiting for [`Self::log_pieces`] or [`Self::drive_rails`].
+    pub fn has_control_work(&self) -> bool {
+        !(self.common.bulk.logged.is_empty() && self.common.bulk.direct.is_empty())
+    }
+
+    /// The next piece for a lane to send. Its bytes stay valid as for [`Self::send`].
+    pub fn take_piece(&mut self, cut: Cut) -> Option<Part> {
+        take(&mut self.common.bulk.lanes, &mut self.comms, cut).map(|taken| taken.1)
+    }
+
+    /// Copies pieces that have no better way into the control stream.
+    pub fn log_pieces(&mut self) {
+        let cut = Cut {
+            shares: 1,
+            sizes: (LINE, MAX_TAIL),
+        };
+        while !self.common.bulk.logged.is_empty() && self.common.out.held() < LOGGED_AHEAD {
+            let common = &mut self.common;
+            let Some((comm, Part { piece, address }, on_gpu)) =
+                take(&mut common.bulk.logged, &mut self.comms, cut)
+            else {
+                return;
+            };
+            // SAFETY: the piece lies in the buffer of a send that is not done.
+            match unsafe {
+                common
+                    .copier
+                    .read(address, piece.len.get() as usize, on_gpu)
+            } {
+                Ok(payload) => common.out.push(Frame::Piece {
+                    epoch: common.epoch,
+                    piece,
+                    payload,
+                }),
+                Err(error) => self.fail(comm, error),
+            }
+        }
+    }
+
+    /// Posts one-sided writes. The control stream must be flushed next, on the first rail.
+    pub fn post_writes(&mut self, rails: &mut [Rail]) -> Result<()> {
+        let count = rails.len();
+        let cut = Cut {
+            shares: count,
+            sizes: (MIN_STRIPE, usize::MAX),
+        };
+        while let Some(&(comm, slot)) = self.common.bulk.direct.front() {
+            let Some(sender) = sender(&mut self.comms, comm) else {
+                break;
+            };
+            let Some((Part { piece, address }, source, target)) = sender.rest(slot) else {
+                break;
+            };
+            let len = cut.first(&piece);
+            let whole = len == source.len;
+            let index = if whole { 0 } else { self.common.bulk.next_rail };
+            let rail = &mut rails[index];
+            let (Some(local), Some(link)) =
+                (source.registration(rail.device), rail.link.one_sided())
+            else {
+                break;
+            };
+            let operation = Operation {
+                action: Action::Write,
+                local,
+                local_address: address,
+                remote_address: target.address + u64::from(piece.offset.get()),
+                remote_key: target.keys[index],
+                len,
+            };
+            // SAFETY: the send is not done before this completes, and if it is abandoned the
+            // links are dropped.
+            if !unsafe { link.post(&operation) }? {
+                break;
+            }
+            rail.writes.push_back((comm, slot));
+            sender.advance(slot, len, 1);
+            if whole {
+                sender.notice_early(slot, &mut self.common);
+            } else {
+                self.common.bulk.next_rail = (index + 1) % count;
+            }
+            if len == piece.len.get() as usize {
+                self.common.bulk.direct.pop_front();
+            }
+        }
+        Ok(())
+    }
+
+    /// Finishes the sends whose writes have completed. Returns whether any write is still open.
+    pub fn reap_writes(&mut self, rails: &mut [Rail]) -> Result<bool> {
+        for rail in rails.iter_mut().filter(|rail| !rail.writes.is_empty()) {
+            let Some(link) = rail.link.one_sided() else {
+                continue;
+            };
+            let completed = link.completed()?;
+            while rail.completed < completed
+                && let Some((comm, slot)) = rail.writes.pop_front()
+            {
+                rail.completed += 1;
+                if let Some(sender) = sender(&mut self.comms, comm) {
+                    sender.write_completed(slot, &mut self.common);
+                    self.comms.get(comm)?.wake();
+                }
+            }
+        }
+        Ok(rails.iter().any(|rail| !rail.writes.is_empty()))
+    }
+}

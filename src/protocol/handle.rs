@@ -1,0 +1,144 @@
+//! The 128 bytes that NCCL carries from `listen` to `connect`.
+
+use std::net::{Ipv6Addr, SocketAddr};
+
+use zerocopy::little_endian::{U16, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
+
+use super::{MAGIC, VERSION};
+use crate::{Error, Result};
+
+pub const HANDLE_LEN: usize = 128;
+const ADDRESSES: usize = 3;
+
+/// Known only to those who were given the handle.
+pub type Secret = [u8; 16];
+
+/// One device of one context of one process.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    FromBytes,
+    IntoBytes,
+    Immutable,
+)]
+#[repr(C)]
+pub struct Endpoint {
+    /// Random, so that a process which took over a port is not mistaken for the old one.
+    pub process: U64,
+    pub context: U64,
+    pub device: U16,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Handle {
+    pub endpoint: Endpoint,
+    pub listen: u64,
+    pub secret: Secret,
+    /// The device's own first. At least one.
+    pub addresses: Vec<SocketAddr>,
+    /// For messages only; it may be cut short.
+    pub host: String,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Packed {
+    magic: [u8; 6],
+    version: U16,
+    endpoint: Endpoint,
+    listen: U64,
+    secret: Secret,
+    addresses: [PackedAddress; ADDRESSES],
+    host: [u8; 24],
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct PackedAddress {
+    ip: [u8; 16],
+    port: U16,
+}
+
+impl Handle {
+    pub fn encode(&self) -> [u8; HANDLE_LEN] {
+        let mut packed = Packed {
+            magic: MAGIC,
+            version: VERSION.into(),
+            endpoint: self.endpoint,
+            listen: self.listen.into(),
+            secret: self.secret,
+            ..Packed::new_zeroed()
+        };
+        for (to, address) in packed.addresses.iter_mut().zip(&self.addresses) {
+            let ip = match address {
+                SocketAddr::V4(address) => address.ip().to_ipv6_mapped(),
+                SocketAddr::V6(address) => *address.ip(),
+            };
+            *to = PackedAddress {
+                ip: ip.octets(),
+                port: address.port().into(),
+            };
+        }
+        packed
+            .host
+            .iter_mut()
+            .zip(self.host.bytes())
+            .for_each(|(to, byte)| *to = byte);
+        transmute!(packed)
+    }
+
+    pub fn decode(bytes: &[u8; HANDLE_LEN]) -> Result<Self> {
+        let packed: Packed = transmute!(*bytes);
+        if packed.magic != MAGIC {
+            return Err(Error::usage(
+                "the peer's handle is from another transport, not rustnet: that rank probably fell back to one of \
+                 NCCL's own; set NCCL_NET_PLUGIN on every host, and NCCL_NET to this plugin's name to see why",
+            ));
+        }
+        check_version(packed.version.get())?;
+        let addresses: Vec<_> = (packed
+            .addresses
+            .iter()
+            .take_while(|address| address.port != 0))
+        .map(|address| {
+            SocketAddr::new(
+                Ipv6Addr::from(address.ip).to_canonical(),
+                address.port.get(),
+            )
+        })
+        .collect();
+        if addresses.is_empty() {
+            return Err(Error::usage(
+                "the peer's handle holds no address: it was damaged on its way here",
+            ));
+        }
+        let host = String::from_utf8_lossy(&packed.host)
+            .trim_end_matches('\0')
+            .to_owned();
+        Ok(Self {
+            endpoint: packed.endpoint,
+            listen: packed.listen.get(),
+            secret: packed.secret,
+            addresses,
+            host,
+        })
+    }
+}
+
+pub(super) fn check_version(theirs: u16) -> Result<()> {
+    if theirs == VERSION {
+        return Ok(());
+    }
+    Err(Error::usage(format_args!(
+        "the peer speaks rustnet protocol version {theirs} and this host version {VERSION}; \
+         install the same release on every host"
+    )))
+}

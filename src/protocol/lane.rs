@@ -1,0 +1,151 @@
+//! Lanes: links that carry pieces of large messages one way. Their bytes move outside the
+//! session's lock, straight between the link and the callers' buffers.
+
+use std::io::IoSliceMut;
+
+use zerocopy::IntoBytes;
+
+use super::bulk::Part;
+use super::frame::Piece;
+pub use super::receiver::Landing;
+use crate::Result;
+use crate::memory::{DIRECT_LANDING, copy_in_order};
+use crate::transport::Link;
+
+const HEADER: usize = size_of::<Piece>();
+const SCRATCH: usize = 64 << 10;
+
+/// How a step on a lane ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Bytes moved, and more may.
+    Moved,
+    /// The link has no room, or nothing to read.
+    Blocked,
+    /// There is nothing to send.
+    Idle,
+}
+
+/// The sending end of a lane.
+#[derive(Default)]
+pub struct Outgoing {
+    /// The piece in hand, and how much of its header and payload the link has taken.
+    current: Option<(Part, usize)>,
+}
+
+impl Outgoing {
+    /// Sends some of the piece in hand, or of the `next` one.
+    ///
+    /// # Safety
+    /// Each part's bytes stay readable until its message is done or this lane is dropped.
+    pub unsafe fn step(
+        &mut self,
+        link: &mut dyn Link,
+        next: impl FnOnce() -> Option<Part>,
+    ) -> Result<Step> {
+        if self.current.is_none() {
+            if !link.flush()? {
+                return Ok(Step::Blocked);
+            }
+            self.current = next().map(|part| (part, 0));
+        }
+        let Some((part, taken)) = &mut self.current else {
+            return Ok(Step::Idle);
+        };
+        let (len, skip) = (part.piece.len.get() as usize, taken.saturating_sub(HEADER));
+        // SAFETY: the caller's promise; the message is not done while some of it is unsent.
+        let payload =
+            unsafe { std::slice::from_raw_parts((part.address + skip) as *const u8, len - skip) };
+        let count = link.send_stable(&part.piece.as_bytes()[HEADER.min(*taken)..], payload)?;
+        *taken += count;
+        if *taken == HEADER + len {
+            self.current = None;
+        }
+        Ok(if count == 0 {
+            Step::Blocked
+        } else {
+            Step::Moved
+        })
+    }
+}
+
+/// Where pieces go.
+pub trait Sink {
+    fn begin(&mut self, piece: &Piece) -> Result<Landing>;
+    fn end(&mut self, piece: &Piece) -> Result<()>;
+}
+
+/// The receiving end of a lane.
+#[derive(Default)]
+pub struct Incoming {
+    header: Piece,
+    header_len: usize,
+    /// The piece in hand, where its next byte goes, and how many are missing.
+    current: Option<(Piece, Landing, usize)>,
+    scratch: Vec<u8>,
+}
+
+impl Incoming {
+    /// Reads some of the piece in hand, or of the next one.
+    ///
+    /// # Safety
+    /// Each landing stays writable until its piece has ended or this lane is dropped.
+    pub unsafe fn step(&mut self, link: &mut dyn Link, sink: &mut impl Sink) -> Result<Step> {
+        let mut moved = false;
+        if self.current.is_none() {
+            if self.header_len < HEADER {
+                let count = link.recv(&mut [IoSliceMut::new(
+                    &mut self.header.as_mut_bytes()[self.header_len..],
+                )])?;
+                self.header_len += count;
+                if self.header_len < HEADER {
+                    return Ok(if count == 0 {
+                        Step::Blocked
+                    } else {
+                        Step::Moved
+                    });
+                }
+            }
+            self.current = Some((
+                self.header,
+                sink.begin(&self.header)?,
+                self.header.len.get() as usize,
+            ));
+            (self.header_len, moved) = (0, true);
+        }
+        let Some((piece, landing, missing)) = &mut self.current else {
+            return Ok(Step::Blocked);
+        };
+
+        let count = if landing.polled || !DIRECT_LANDING {
+            self.scratch.resize(SCRATCH, 0);
+            let count =
+                link.recv(&mut [IoSliceMut::new(&mut self.scratch[..SCRATCH.min(*missing)])])?;
+            // SAFETY: the caller's promise, and `count` is no more than is missing.
+            unsafe { copy_in_order(&self.scratch[..count], landing.address as *mut u8) };
+            count
+        } else {
+            // SAFETY: the caller's promise.
+            let rest =
+                unsafe { std::slice::from_raw_parts_mut(landing.address as *mut u8, *missing) };
+            let count = link.recv(&mut [
+                IoSliceMut::new(rest),
+                IoSliceMut::new(self.header.as_mut_bytes()),
+            ])?;
+            self.header_len = count.saturating_sub(*missing);
+            count - self.header_len
+        };
+        landing.address += count;
+        *missing -= count;
+        if *missing == 0 {
+            link.confirm()?;
+            sink.end(piece)?;
+            self.current = None;
+        }
+        Ok(if moved || count > 0 {
+            Step::Moved
+        } else {
+            Step::Blocked
+        })
+    }
+}

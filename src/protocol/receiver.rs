@@ -1,0 +1,553 @@
+//! The receiving end of one comm: matches messages to posted buffers, in order for each tag.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::frame::{Frame, Piece, Target};
+use super::mux::Common;
+use super::{
+    EAGER_OVERHEAD, MAX_EAGER, MAX_GROUP, MAX_MESSAGE, MAX_RECEIVES, MAX_SENDS, WINDOW, oversize,
+    violation,
+};
+use crate::memory::{Buffer, Region, Span};
+use crate::{Error, ErrorKind, Result};
+
+/// Buffers are announced ahead until this many small messages have come in a row.
+const ANNOUNCE_STREAK: u8 = 4;
+/// Far more gaps in one message than its lanes can leave.
+const MAX_GAPS: usize = 4096;
+
+/// Where the bytes of a piece go.
+#[derive(Clone, Copy, Debug)]
+pub struct Landing {
+    pub address: usize,
+    /// A GPU kernel reads them as they arrive.
+    pub polled: bool,
+}
+
+#[derive(Default)]
+struct Posted {
+    /// Its place in `buffers`, under a count that tells it from earlier ones there.
+    id: u32,
+    /// `None` once nothing more may be written to it.
+    span: Option<Span>,
+    polled: bool,
+    /// The sender has been told of it.
+    exposed: bool,
+    size: Option<usize>,
+    /// Sorted, and never adjacent.
+    landed: Vec<Range<u32>>,
+    /// Pieces that lanes are in the middle of.
+    writers: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Request {
+    buffers: u8,
+    unfilled: u8,
+}
+
+/// A buffer whose turn in the order of messages has not come. Pieces travel apart from that
+/// order, so it may already have been filled and collected.
+struct Unmatched {
+    id: u32,
+    tag: i32,
+    announced: bool,
+}
+
+/// A message that came before its buffer.
+struct Early {
+    tag: i32,
+    size: usize,
+    body: Body,
+}
+
+enum Body {
+    Stashed { at: usize },
+    Offered { slot: u32 },
+}
+
+#[derive(Default)]
+pub struct Receiver {
+    pub peer: u32,
+    pub collected: u32,
+    pub has_gpu_memory: bool,
+    requests: [Request; MAX_RECEIVES],
+    /// A bit for each open request.
+    busy: u32,
+    buffers: Vec<Posted>,
+    posts: u32,
+    unmatched: VecDeque<Unmatched>,
+    early: VecDeque<Early>,
+    early_offers: usize,
+    stash: Vec<u8>,
+    /// Messages so far.
+    seen: u32,
+    /// What the sender may still spend, and what it will get back.
+    credit: u32,
+    refund: u32,
+    withholding: bool,
+    announce_for: u8,
+    failed: bool,
+}
+
+impl Receiver {
+    pub fn new(peer: u32, withholding: bool) -> Self {
+        Self {
+            peer,
+            withholding,
+            credit: if withholding { 0 } else { WINDOW },
+            ..Self::default()
+        }
+    }
+
+    pub fn open(&self) -> usize {
+        self.busy.count_ones() as usize
+    }
+
+    /// # Safety
+    /// As for [`super::Mux::receive`].
+    pub unsafe fn post(
+        &mut self,
+        group: &[(Buffer<'_>, i32)],
+        polled: bool,
+        common: &mut Common,
+    ) -> Result<Option<u8>> {
+        if !(1..=MAX_GROUP).contains(&group.len()) {
+            let text = format_args!(
+                "a receive has {} buffers; 1 to {MAX_GROUP} are allowed",
+                group.len()
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, text));
+        }
+        let slot = self.busy.trailing_ones() as usize;
+        if slot == MAX_RECEIVES {
+            return Ok(None);
+        }
+        if self.buffers.len() <= slot * MAX_GROUP {
+            self.buffers
+                .resize_with((slot + 1) * MAX_GROUP, Posted::default);
+        }
+        self.busy |= 1 << slot;
+        self.requests[slot] = Request {
+            buffers: group.len() as u8,
+            unfilled: group.len() as u8,
+        };
+        self.posts = self.posts.wrapping_add(1);
+        common.open_requests += 1;
+        if self.withholding && !self.has_gpu_memory {
+            self.withholding = false;
+            self.give_back(WINDOW, common);
+        }
+
+        let mut announce = false;
+        for (index, &(buffer, tag)) in (slot * MAX_GROUP..).zip(group) {
+            let id = self.posts << 8 | index as u32;
+            let posted = &mut self.buffers[index];
+            posted.landed.clear();
+            (posted.id, posted.polled, posted.size, posted.writers) = (id, polled, None, 0);
+            posted.span = Some(
+                Buffer {
+                    len: buffer.len.min(MAX_MESSAGE),
+                    ..buffer
+                }
+                .span(),
+            );
+            let at = self.early.iter().position(|early| early.tag == tag);
+            match at.and_then(|at| self.early.remove(at)) {
+                Some(Early {
+                    size,
+                    body: Body::Stashed { at },
+                    ..
+                }) => {
+                    let stash = std::mem::take(&mut self.stash);
+                    let outcome = self.fill(id, &stash[at..at + size], common);
+                    self.stash = stash;
+                    outcome?;
+                }
+                Some(Early {
+                    size,
+                    body: Body::Offered { slot },
+                    ..
+                }) => {
+                    self.early_offers -= 1;
+                    self.grant(id, size, slot, common)?;
+                }
+                None if self.failed => self.buffers[index].span = None,
+                None => {
+                    self.unmatched.push_back(Unmatched {
+                        id,
+                        tag,
+                        announced: false,
+                    });
+                    announce |=
+                        self.withholding || (self.announce_for > 0 && buffer.len > MAX_EAGER);
+                }
+            }
+        }
+        if announce {
+            self.announce(common);
+        }
+        Ok(Some(slot as u8))
+    }
+
+    pub fn collect(
+        &mut self,
+        slot: u8,
+        sizes: &mut [usize; MAX_GROUP],
+        common: &mut Common,
+    ) -> Result<Option<usize>> {
+        let slot = usize::from(slot);
+        if slot >= MAX_RECEIVES || self.busy & 1 << slot == 0 {
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "this request is not open",
+            ));
+        }
+        let Request {
+            buffers,
+            unfilled: 0,
+        } = self.requests[slot]
+        else {
+            return Ok(None);
+        };
+        for (size, posted) in sizes
+            .iter_mut()
+            .zip(&self.buffers[slot * MAX_GROUP..][..buffers.into()])
+        {
+            *size = posted.size.unwrap_or(0);
+        }
+        self.busy &= !(1 << slot);
+        self.collected = self.collected.wrapping_add(1);
+        common.open_requests -= 1;
+        Ok(Some(buffers.into()))
+    }
+
+    pub fn handle(&mut self, frame: Frame<'_>, common: &mut Common) -> Result<()> {
+        match frame {
+            Frame::Eager { tag, payload, .. } => {
+                let cost = payload.len() as u32 + EAGER_OVERHEAD;
+                self.credit = self
+                    .credit
+                    .checked_sub(cost)
+                    .ok_or_else(|| violation("it overran its window"))?;
+                self.announce_for = self.announce_for.saturating_sub(1);
+                match self.next_buffer(tag) {
+                    Some(buffer) => self.fill(buffer.id, payload, common)?,
+                    None => self.keep(tag, payload),
+                }
+            }
+            Frame::Offer {
+                tag, size, slot, ..
+            } => {
+                let size = size as usize;
+                if size > MAX_EAGER {
+                    self.announce_for = ANNOUNCE_STREAK;
+                }
+                match self.next_buffer(tag) {
+                    Some(Unmatched {
+                        id,
+                        announced: false,
+                        ..
+                    }) => {
+                        self.grant(id, size, slot, common)?;
+                        self.announce(common);
+                    }
+                    Some(Unmatched { id, .. }) if self.find(id).is_some() => {
+                        self.size(id, size, common)?
+                    }
+                    Some(_) => {}
+                    None if self.early_offers < MAX_SENDS => {
+                        self.early_offers += 1;
+                        self.early.push_back(Early {
+                            tag,
+                            size,
+                            body: Body::Offered { slot },
+                        });
+                    }
+                    None => {
+                        return Err(violation("it offered more messages than it can have open"));
+                    }
+                }
+            }
+            Frame::Piece {
+                epoch,
+                piece,
+                payload,
+            } if epoch == common.epoch => {
+                let offset = self.claim(&piece)?.start;
+                let posted = self.unfilled(piece.buffer.get())?;
+                posted.write(offset, payload, common)?;
+                self.end(&piece, common)?;
+            }
+            Frame::Placed {
+                buffer,
+                size,
+                epoch,
+                ..
+            } if epoch == 0 || epoch == common.epoch => {
+                if let Some(posted) = self.find(buffer) {
+                    if !posted.exposed || posted.writers > 0 {
+                        return Err(violation("it wrote to a buffer that was not open to it"));
+                    }
+                    posted.set_size(size as usize)?;
+                    common.out.push_lazy(Frame::Done {
+                        comm: self.peer,
+                        buffer,
+                    });
+                    self.complete(buffer, common);
+                }
+            }
+            Frame::Piece { .. } | Frame::Placed { .. } => {}
+            _ => return Err(violation("it posted a receive on a comm that it sends on")),
+        }
+        Ok(())
+    }
+
+    fn next_buffer(&mut self, tag: i32) -> Option<Unmatched> {
+        self.seen = self.seen.wrapping_add(1);
+        let at = self.unmatched.iter().position(|buffer| buffer.tag == tag)?;
+        self.unmatched.remove(at)
+    }
+
+    fn find(&mut self, id: u32) -> Option<&mut Posted> {
+        let posted = self.buffers.get_mut(id as usize % MAX_SENDS);
+        posted.filter(|posted| posted.id == id && posted.span.is_some())
+    }
+
+    fn unfilled(&mut self, id: u32) -> Result<&mut Posted> {
+        self.find(id)
+            .ok_or_else(|| violation("it sent data for a buffer that is not posted"))
+    }
+
+    fn keep(&mut self, tag: i32, payload: &[u8]) {
+        if self.early.len() == self.early_offers {
+            self.stash.clear();
+        } else if self.stash.len() + payload.len() > 2 * WINDOW as usize {
+            let mut end = 0;
+            for early in &mut self.early {
+                if let Body::Stashed { at } = &mut early.body {
+                    self.stash.copy_within(*at..*at + early.size, end);
+                    (*at, end) = (end, end + early.size);
+                }
+            }
+            self.stash.truncate(end);
+        }
+        self.early.push_back(Early {
+            tag,
+            size: payload.len(),
+            body: Body::Stashed {
+                at: self.stash.len(),
+            },
+        });
+        self.stash.extend_from_slice(payload);
+    }
+
+    fn fill(&mut self, id: u32, payload: &[u8], common: &mut Common) -> Result<()> {
+        let posted = self.unfilled(id)?;
+        if posted.size.is_some() {
+            return Err(violation("it sent two messages to one buffer"));
+        }
+        posted.set_size(payload.len())?;
+        posted.write(0, payload, common)?;
+        self.complete(id, common);
+        self.give_back(payload.len() as u32 + EAGER_OVERHEAD, common);
+        Ok(())
+    }
+
+    fn give_back(&mut self, bytes: u32, common: &mut Common) {
+        self.refund += bytes;
+        if self.refund >= WINDOW / 4 && !self.failed {
+            common.out.push(Frame::Credit {
+                comm: self.peer,
+                bytes: self.refund,
+                seen: self.seen,
+            });
+            self.credit += std::mem::take(&mut self.refund);
+        }
+    }
+
+    fn size(&mut self, id: u32, size: usize, common: &mut Common) -> Result<()> {
+        self.unfilled(id)?.set_size(size)?;
+        if size == 0 {
+            self.complete(id, common);
+        }
+        Ok(())
+    }
+
+    fn grant(&mut self, id: u32, size: usize, slot: u32, common: &mut Common) -> Result<()> {
+        let target = self.unfilled(id)?.expose(common);
+        self.size(id, size, common)?;
+        common.out.push(Frame::Grant {
+            comm: self.peer,
+            slot,
+            target,
+        });
+        Ok(())
+    }
+
+    /// Announces every free buffer: the sender's matching is right only if it misses none.
+    fn announce(&mut self, common: &mut Common) {
+        let known = self
+            .unmatched
+            .iter()
+            .rposition(|buffer| buffer.announced)
+            .map_or(0, |last| last + 1);
+        for buffer in self.unmatched.range_mut(known..) {
+            buffer.announced = true;
+            let target = self.buffers[buffer.id as usize % MAX_SENDS].expose(common);
+            common.out.push(Frame::Announce {
+                comm: self.peer,
+                tag: buffer.tag,
+                seen: self.seen,
+                target,
+            });
+        }
+    }
+
+    fn complete(&mut self, id: u32, common: &mut Common) {
+        let index = id as usize % MAX_SENDS;
+        let posted = &mut self.buffers[index];
+        posted.close(common);
+        self.requests[index / MAX_GROUP].unfilled -= 1;
+        common.totals.messages_received += 1;
+        common.totals.bytes_received += posted.size.unwrap_or(0) as u64;
+    }
+
+    fn claim(&mut self, piece: &Piece) -> Result<Range<usize>> {
+        let range = piece.range()?;
+        let posted = self.unfilled(piece.buffer.get())?;
+        if !posted.exposed {
+            return Err(violation(
+                "it sent a piece for a buffer that it was not given",
+            ));
+        }
+        posted.set_size(piece.size.get() as usize)?;
+        posted.writers += 1;
+        Ok(range)
+    }
+
+    pub fn begin(&mut self, piece: &Piece) -> Result<Landing> {
+        let offset = self.claim(piece)?.start;
+        match self.unfilled(piece.buffer.get())? {
+            Posted {
+                span: Some(span),
+                polled,
+                ..
+            } if !span.on_gpu() => Ok(Landing {
+                address: span.address + offset,
+                polled: *polled,
+            }),
+            _ => Err(violation("it sent a piece for GPU memory on a lane")),
+        }
+    }
+
+    pub fn end(&mut self, piece: &Piece, common: &mut Common) -> Result<()> {
+        let (buffer, start) = (piece.buffer.get(), piece.offset.get());
+        let posted = self.unfilled(buffer)?;
+        posted.writers -= 1;
+        merge(&mut posted.landed, start..start + piece.len.get())?;
+        if posted.writers == 0 && posted.landed[0] == (0..piece.size.get()) {
+            self.complete(buffer, common);
+            common.out.push(Frame::Done {
+                comm: self.peer,
+                buffer,
+            });
+        }
+        Ok(())
+    }
+
+    /// Says, for new links, what each exposed buffer still lacks and how to reach it.
+    pub fn restart(&mut self, common: &mut Common) {
+        for posted in self.buffers.iter_mut().filter(|posted| posted.exposed) {
+            posted.writers = 0;
+            posted.landed.retain(|range| range.start == 0);
+            let from = posted.landed.first().map_or(0, |range| range.end);
+            let target = posted.expose(common);
+            common.out.push(Frame::Need {
+                comm: self.peer,
+                from,
+                target,
+            });
+        }
+    }
+
+    pub fn uses(&self, region: &Region) -> bool {
+        self.buffers
+            .iter()
+            .filter_map(|posted| posted.span.as_ref())
+            .any(|span| span.lies_in(region))
+    }
+
+    /// Lets go of the unfilled buffers. Returns whether a link may still be writing to one.
+    pub fn abandon(&mut self, error: &Error, common: &mut Common) -> bool {
+        self.failed = true;
+        self.unmatched.clear();
+        // Past a message that can no longer come, the rest would fill the wrong buffers.
+        let offer = self
+            .early
+            .iter()
+            .position(|early| matches!(early.body, Body::Offered { .. }));
+        self.early.truncate(if error.kind() == ErrorKind::Remote {
+            offer.unwrap_or(usize::MAX)
+        } else {
+            0
+        });
+        self.early_offers = 0;
+        let exposed = common.exposed;
+        self.buffers
+            .iter_mut()
+            .for_each(|posted| posted.close(common));
+        common.exposed < exposed
+    }
+}
+
+impl Posted {
+    fn set_size(&mut self, size: usize) -> Result<()> {
+        let capacity = self.span.as_ref().map_or(0, |span| span.len);
+        if size > capacity {
+            return Err(oversize(size, capacity));
+        }
+        if *self.size.get_or_insert(size) != size {
+            return Err(violation("it gave one message two sizes"));
+        }
+        Ok(())
+    }
+
+    /// `payload` must end within the size that was set.
+    fn write(&self, offset: usize, payload: &[u8], common: &mut Common) -> Result<()> {
+        let Some(span) = &self.span else {
+            return Ok(());
+        };
+        // SAFETY: the buffer is ours while `span` is set, and `set_size` held the size to it.
+        unsafe { common.copier.write(span, offset, payload, self.polled) }
+    }
+
+    fn expose(&mut self, common: &mut Common) -> Target {
+        let Some(span) = &self.span else {
+            return Target::default();
+        };
+        common.exposed += usize::from(!std::mem::replace(&mut self.exposed, true));
+        common.bulk.target(self.id, span)
+    }
+
+    fn close(&mut self, common: &mut Common) {
+        self.span = None;
+        common.exposed -= usize::from(std::mem::take(&mut self.exposed));
+    }
+}
+
+fn merge(ranges: &mut Vec<Range<u32>>, mut new: Range<u32>) -> Result<()> {
+    let at = ranges.partition_point(|range| range.end <= new.start);
+    if ranges.get(at).is_some_and(|next| next.start < new.end) || ranges.len() > MAX_GAPS {
+        return Err(violation("its pieces overlap, or leave too many gaps"));
+    }
+    if ranges.get(at).is_some_and(|next| next.start == new.end) {
+        new.end = ranges.remove(at).end;
+    }
+    match ranges[..at].last_mut() {
+        Some(previous) if previous.end == new.start => previous.end = new.end,
+        _ => ranges.insert(at, new),
+    }
+    Ok(())
+}

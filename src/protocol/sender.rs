@@ -1,0 +1,484 @@
+//! The sending end of one comm.
+//!
+//! The nth message with a tag fills the nth buffer with that tag. The receiver works that out
+//! from the order of `Eager` and `Offer` frames. To spare large messages a round trip it also
+//! announces buffers ahead, and this end then does the same matching.
+
+use std::collections::VecDeque;
+
+use super::bulk::Part;
+use super::frame::{Frame, Piece, Target};
+use super::mux::{CommId, Common};
+use super::{
+    EAGER_OVERHEAD, LINE, MAX_EAGER, MAX_MESSAGE, MAX_SENDS, REPLAY_LIMIT, WINDOW, oversize,
+    violation,
+};
+use crate::memory::{Buffer, Region, Span};
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Free,
+    /// Done once a link has taken the control stream this far.
+    Logged(u64),
+    /// Large, and waiting for its buffer.
+    Offered(Span),
+    Moving(Transfer),
+    Abandoned,
+}
+
+struct Transfer {
+    source: Span,
+    target: Target,
+    /// The first byte that no link has been given.
+    next: usize,
+    /// One-sided writes that have not completed.
+    writes: u32,
+    /// A `Placed` frame follows those writes on their link.
+    noticed: bool,
+    /// The receiver has it all, though writes have yet to complete here.
+    received: bool,
+}
+
+#[derive(Default)]
+struct Slot {
+    size: usize,
+    state: State,
+}
+
+/// A message whose buffer is not known here.
+struct Unpaired {
+    number: u32,
+    tag: i32,
+    /// If it is large.
+    slot: Option<u8>,
+}
+
+#[derive(Default)]
+pub struct Sender {
+    id: CommId,
+    pub peer: u32,
+    pub collected: u32,
+    slots: Vec<Slot>,
+    free: Vec<u8>,
+    /// The slots in `Moving`, oldest first.
+    moving: VecDeque<u8>,
+    /// Messages so far.
+    count: u32,
+    unpaired: VecDeque<Unpaired>,
+    announced: VecDeque<(i32, Target)>,
+    credit: u32,
+    /// The tag of the latest eager messages, and what they cost together.
+    run: (i32, u32),
+}
+
+impl Sender {
+    pub fn new(id: CommId) -> Self {
+        Self {
+            id,
+            ..Self::default()
+        }
+    }
+
+    pub fn opened(&mut self, peer: u32, credit: u32) {
+        (self.peer, self.credit) = (peer, credit);
+    }
+
+    pub fn open(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    /// # Safety
+    /// As for [`super::Mux::send`].
+    pub unsafe fn post(
+        &mut self,
+        buffer: Buffer<'_>,
+        tag: i32,
+        common: &mut Common,
+    ) -> Result<Option<u8>> {
+        let size = buffer.len;
+        if size > MAX_MESSAGE {
+            let text = format_args!("a send of {size} bytes is over the limit of {MAX_MESSAGE}");
+            return Err(Error::new(ErrorKind::InvalidArgument, text));
+        }
+        if self.open() == MAX_SENDS || common.out.held() >= REPLAY_LIMIT {
+            return Ok(None);
+        }
+        let paired = self
+            .announced
+            .iter()
+            .position(|announced| announced.0 == tag);
+        let to_gpu = paired.is_some_and(|at| self.announced[at].1.on_gpu);
+        let small = size == 0 || (size <= MAX_EAGER && !buffer.on_gpu() && !to_gpu);
+        let cost = size as u32 + EAGER_OVERHEAD;
+        let eager = small && cost <= self.credit;
+        // If the window is full of this tag, the receiver must take those first anyway. If it
+        // is not, this may be the message that the receiver is waiting for.
+        if small && !eager && self.run.0 == tag && self.run.1 >= WINDOW - self.credit.min(WINDOW) {
+            return Ok(None);
+        }
+
+        let slot = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(Slot::default());
+            (self.slots.len() - 1) as u8
+        });
+        common.open_requests += 1;
+        let target = paired
+            .and_then(|at| self.announced.remove(at))
+            .map(|announced| announced.1);
+        if target.is_none() {
+            self.unpaired.push_back(Unpaired {
+                number: self.count,
+                tag,
+                slot: (!eager).then_some(slot),
+            });
+        }
+        self.count = self.count.wrapping_add(1);
+
+        let comm = self.peer;
+        if eager {
+            // SAFETY: the caller's promise, and it is not GPU memory unless it is empty.
+            common.out.push(Frame::Eager {
+                comm,
+                tag,
+                payload: unsafe { buffer.bytes() },
+            });
+            self.credit -= cost;
+            self.run = (
+                tag,
+                if self.run.0 == tag {
+                    self.run.1.saturating_add(cost)
+                } else {
+                    cost
+                },
+            );
+            self.slots[usize::from(slot)] = Slot {
+                size,
+                state: State::Logged(common.out.end()),
+            };
+            return Ok(Some(slot));
+        }
+        common.out.push_lazy(Frame::Offer {
+            comm,
+            tag,
+            size: size as u32,
+            slot: slot.into(),
+        });
+        self.slots[usize::from(slot)] = Slot {
+            size,
+            state: State::Offered(buffer.span()),
+        };
+        match target {
+            Some(target) => self.pair(slot, target, common)?,
+            None => common.out.hurry(),
+        }
+        Ok(Some(slot))
+    }
+
+    pub fn collect(
+        &mut self,
+        slot: u8,
+        link_busy: bool,
+        common: &mut Common,
+    ) -> Result<Option<usize>> {
+        match self.slots.get_mut(usize::from(slot)) {
+            None
+            | Some(Slot {
+                state: State::Free, ..
+            }) => Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "this request is not open",
+            )),
+            Some(entry) => {
+                let reached = if link_busy {
+                    common.out.acked()
+                } else {
+                    common.out.furthest()
+                };
+                if !matches!(entry.state, State::Logged(end) if end <= reached) {
+                    return Ok(None);
+                }
+                entry.state = State::Free;
+                self.free.push(slot);
+                self.collected = self.collected.wrapping_add(1);
+                common.open_requests -= 1;
+                common.totals.messages_sent += 1;
+                common.totals.bytes_sent += entry.size as u64;
+                Ok(Some(entry.size))
+            }
+        }
+    }
+
+    pub fn handle(&mut self, frame: Frame<'_>, common: &mut Common) -> Result<()> {
+        match frame {
+            Frame::Credit { bytes, seen, .. } => {
+                self.credit = self.credit.saturating_add(bytes);
+                self.forget_seen(seen);
+            }
+            Frame::Announce {
+                tag, seen, target, ..
+            } => {
+                self.forget_seen(seen);
+                let at = self.unpaired.iter().position(|message| message.tag == tag);
+                match at.and_then(|at| self.unpaired.remove(at)) {
+                    Some(Unpaired {
+                        slot: Some(slot), ..
+                    }) => self.pair(slot, target, common)?,
+                    Some(_) => {}
+                    None if self.announced.len() < MAX_SENDS => {
+                        self.announced.push_back((tag, target))
+                    }
+                    None => {
+                        return Err(violation(
+                            "it announced more buffers than it can have posted",
+                        ));
+                    }
+                }
+            }
+            Frame::Grant { slot, target, .. } => {
+                let slot = u8::try_from(slot)
+                    .map_err(|_| violation("it granted a send that cannot exist"))?;
+                self.unpaired.retain(|message| message.slot != Some(slot));
+                self.pair(slot, target, common)?;
+            }
+            Frame::Need { from, target, .. } => self.need(from as usize, target)?,
+            // One-sided sends finish by themselves, so this may name one that is gone.
+            Frame::Done { buffer, .. } => {
+                if let Some((slot, transfer)) = self.find(buffer) {
+                    transfer.received = true;
+                    if transfer.writes == 0 {
+                        self.finish(slot, 0, common);
+                    }
+                    common.bulk.delivered += 1;
+                }
+            }
+            _ => return Err(violation("it sent data on a comm that it receives on")),
+        }
+        Ok(())
+    }
+
+    /// The receiver has dealt with these: it matches them itself.
+    fn forget_seen(&mut self, seen: u32) {
+        while self
+            .unpaired
+            .front()
+            .is_some_and(|message| (message.number.wrapping_sub(seen) as i32) < 0)
+        {
+            self.unpaired.pop_front();
+        }
+    }
+
+    fn pair(&mut self, slot: u8, target: Target, common: &mut Common) -> Result<()> {
+        let Some(Slot {
+            size,
+            state: state @ State::Offered(_),
+        }) = self.slots.get_mut(usize::from(slot))
+        else {
+            return Err(violation(
+                "it gave a buffer to a send that was not waiting for one",
+            ));
+        };
+        if *size > target.capacity as usize {
+            return Err(oversize(*size, target.capacity as usize));
+        }
+        let State::Offered(source) = std::mem::take(state) else {
+            unreachable!()
+        };
+        if *size == 0 {
+            // Its offer says it all.
+            common.out.hurry();
+            *state = State::Logged(common.out.end());
+            return Ok(());
+        }
+        common.bulk.enqueue(self.id, slot, &source, &target);
+        *state = State::Moving(Transfer {
+            source,
+            target,
+            next: 0,
+            writes: 0,
+            noticed: false,
+            received: false,
+        });
+        self.moving.push_back(slot);
+        Ok(())
+    }
+
+    fn need(&mut self, from: usize, target: Target) -> Result<()> {
+        let known = self
+            .announced
+            .iter_mut()
+            .find(|announced| announced.1.buffer == target.buffer);
+        if let Some(announced) = known {
+            announced.1 = target;
+        } else if let Some((_, transfer)) = self.find(target.buffer) {
+            if from >= transfer.source.len
+                || from % LINE != 0
+                || target.capacity != transfer.target.capacity
+            {
+                return Err(violation(
+                    "it asked for the rest of a message from a place where none can start",
+                ));
+            }
+            (transfer.target, transfer.next) = (target, from);
+        }
+        Ok(())
+    }
+
+    fn transfer(&mut self, slot: u8) -> Option<&mut Transfer> {
+        match self.slots.get_mut(usize::from(slot)) {
+            Some(Slot {
+                state: State::Moving(transfer),
+                ..
+            }) => Some(transfer),
+            _ => None,
+        }
+    }
+
+    fn find(&mut self, buffer: u32) -> Option<(u8, &mut Transfer)> {
+        let fills = |slot: &u8| matches!(&self.slots[usize::from(*slot)].state, State::Moving(transfer) if transfer.target.buffer == buffer);
+        let slot = self.moving.iter().copied().find(fills)?;
+        Some((slot, self.transfer(slot)?))
+    }
+
+    fn finish(&mut self, slot: u8, logged: u64, common: &mut Common) {
+        if self
+            .transfer(slot)
+            .is_some_and(|transfer| transfer.next < transfer.source.len)
+        {
+            common
+                .bulk
+                .remove(|comm, queued| (comm, queued) == (self.id, slot));
+        }
+        self.slots[usize::from(slot)].state = State::Logged(logged);
+        self.moving.retain(|&other| other != slot);
+    }
+
+    /// The rest of the message in `slot`, which [`Self::advance`] then shortens.
+    pub fn rest(&mut self, slot: u8) -> Option<(Part, &Span, &Target)> {
+        let comm = self.peer;
+        let Transfer {
+            source,
+            target,
+            next,
+            ..
+        } = self.transfer(slot).filter(|it| it.next < it.source.len)?;
+        let [comm, buffer, size, offset, len] = [
+            comm,
+            target.buffer,
+            source.len as u32,
+            *next as u32,
+            (source.len - *next) as u32,
+        ]
+        .map(Into::into);
+        Some((
+            Part {
+                piece: Piece {
+                    comm,
+                    buffer,
+                    size,
+                    offset,
+                    len,
+                },
+                address: source.address + *next,
+            },
+            source,
+            target,
+        ))
+    }
+
+    pub fn advance(&mut self, slot: u8, bytes: usize, writes: u32) {
+        if let Some(transfer) = self.transfer(slot) {
+            transfer.next += bytes;
+            transfer.writes += writes;
+        }
+    }
+
+    /// The whole message was posted on the control link, so its notice need not wait for it.
+    pub fn notice_early(&mut self, slot: u8, common: &mut Common) {
+        let comm = self.peer;
+        if let Some(transfer) = self.transfer(slot) {
+            transfer.noticed = true;
+            let (buffer, size) = (transfer.target.buffer, transfer.source.len as u32);
+            common.out.push(Frame::Placed {
+                comm,
+                buffer,
+                size,
+                epoch: common.epoch,
+            });
+        }
+    }
+
+    pub fn write_completed(&mut self, slot: u8, common: &mut Common) {
+        let comm = self.peer;
+        let Some(transfer) = self.transfer(slot) else {
+            return;
+        };
+        transfer.writes -= 1;
+        if transfer.writes > 0 || transfer.next < transfer.source.len {
+            return;
+        }
+        // An early notice dies with its epoch; this one stands in for it then.
+        let (buffer, size) = (transfer.target.buffer, transfer.source.len as u32);
+        common.out.push_lazy(Frame::Placed {
+            comm,
+            buffer,
+            size,
+            epoch: 0,
+        });
+        let mut logged = 0;
+        if !transfer.noticed {
+            common.out.hurry();
+            logged = common.out.end();
+        }
+        common.bulk.delivered += 1;
+        self.finish(slot, logged, common);
+    }
+
+    /// Whatever the old links held is lost; `Need` frames will say what arrived.
+    pub fn restart(&mut self) {
+        for slot in &mut self.slots {
+            match &mut slot.state {
+                State::Moving(Transfer { received: true, .. }) => slot.state = State::Logged(0),
+                State::Moving(transfer) => {
+                    (transfer.next, transfer.writes, transfer.noticed) = (0, 0, false)
+                }
+                _ => {}
+            }
+        }
+        self.moving
+            .retain(|&slot| matches!(self.slots[usize::from(slot)].state, State::Moving(_)));
+    }
+
+    pub fn requeue(&self, common: &mut Common) {
+        for &slot in &self.moving {
+            if let State::Moving(transfer) = &self.slots[usize::from(slot)].state
+                && transfer.next < transfer.source.len
+            {
+                common
+                    .bulk
+                    .enqueue(self.id, slot, &transfer.source, &transfer.target);
+            }
+        }
+    }
+
+    pub fn uses(&self, region: &Region) -> bool {
+        self.slots.iter().any(|slot| match &slot.state {
+            State::Offered(source) | State::Moving(Transfer { source, .. }) => {
+                source.lies_in(region)
+            }
+            _ => false,
+        })
+    }
+
+    /// Drops the large messages. Returns whether a link may still be reading one.
+    pub fn abandon(&mut self, common: &mut Common) -> bool {
+        common.bulk.remove(|comm, _| comm == self.id);
+        for slot in &mut self.slots {
+            if matches!(slot.state, State::Offered(_) | State::Moving(_)) {
+                slot.state = State::Abandoned;
+            }
+        }
+        !std::mem::take(&mut self.moving).is_empty()
+    }
+}

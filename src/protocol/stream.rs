@@ -1,0 +1,186 @@
+//! The two ends of the control stream: one run of bytes that outlives the links it crosses.
+
+use std::collections::VecDeque;
+use std::io::{IoSlice, IoSliceMut};
+
+use super::frame::{Frame, MAX_FRAME};
+use super::violation;
+use crate::Result;
+use crate::transport::Link;
+
+/// Everything written that the peer has not acknowledged, kept to be sent again.
+#[derive(Default)]
+pub struct Outbox {
+    bytes: VecDeque<u8>,
+    /// The stream offset of the front of `bytes`.
+    acked: u64,
+    /// How far the current link has taken it.
+    sent: u64,
+    /// How far any link has.
+    furthest: u64,
+    /// The end of the last frame that the peer is waiting for.
+    urgent: u64,
+    /// The end of the last frame that the peer will acknowledge.
+    needed: u64,
+}
+
+impl Outbox {
+    pub(super) fn append(&mut self, bytes: &[u8]) {
+        self.bytes.extend(bytes);
+    }
+
+    /// Adds a frame that the next flush must send.
+    pub fn push(&mut self, frame: Frame<'_>) {
+        self.push_lazy(frame);
+        self.hurry();
+    }
+
+    /// Adds a frame that can wait for company.
+    pub fn push_lazy(&mut self, frame: Frame<'_>) {
+        frame.encode(self);
+        self.needed = self.end();
+    }
+
+    pub(super) fn push_ack(&mut self, received: u64) {
+        Frame::Ack {
+            offset: received as u32,
+        }
+        .encode(self);
+        self.hurry();
+    }
+
+    pub fn is_acknowledged(&self) -> bool {
+        self.acked >= self.needed
+    }
+
+    /// Makes the next flush send all there is.
+    pub fn hurry(&mut self) {
+        self.urgent = self.end();
+    }
+
+    pub fn end(&self) -> u64 {
+        self.acked + self.bytes.len() as u64
+    }
+
+    pub fn held(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub fn acked(&self) -> u64 {
+        self.acked
+    }
+
+    pub fn furthest(&self) -> u64 {
+        self.furthest
+    }
+
+    pub fn unsent(&self) -> usize {
+        (self.end() - self.sent) as usize
+    }
+
+    pub fn is_urgent(&self) -> bool {
+        self.sent < self.urgent
+    }
+
+    /// Whether the peer can truthfully say that it has read up to `offset`.
+    pub fn can_rewind(&self, offset: u64) -> bool {
+        (self.acked..=self.furthest).contains(&offset)
+    }
+
+    /// Starts again, on a new link, from what the peer has read.
+    pub fn rewind(&mut self, offset: u64) -> Result<()> {
+        self.forget(offset)?;
+        self.sent = offset;
+        self.hurry();
+        Ok(())
+    }
+
+    pub(super) fn acknowledge(&mut self, low_bits: u32) -> Result<()> {
+        let advance = low_bits.wrapping_sub(self.acked as u32) as i32;
+        // A replayed acknowledgement may be older than what the handshake said.
+        let offset = self.acked + advance.max(0) as u64;
+        if offset > self.sent {
+            return Err(violation("it acknowledged bytes that were never sent"));
+        }
+        self.forget(offset)
+    }
+
+    fn forget(&mut self, offset: u64) -> Result<()> {
+        if !self.can_rewind(offset) {
+            return Err(violation(
+                "it asked for bytes that it had acknowledged or never got",
+            ));
+        }
+        self.bytes.drain(..(offset - self.acked) as usize);
+        self.acked = offset;
+        Ok(())
+    }
+
+    pub(super) fn write(&mut self, link: &mut dyn Link) -> Result<()> {
+        while self.unsent() > 0 {
+            let skip = (self.sent - self.acked) as usize;
+            let taken = match self.bytes.as_slices() {
+                (front, []) => link.send(&[IoSlice::new(&front[skip..])]),
+                (front, back) if skip >= front.len() => {
+                    link.send(&[IoSlice::new(&back[skip - front.len()..])])
+                }
+                (front, back) => link.send(&[IoSlice::new(&front[skip..]), IoSlice::new(back)]),
+            }?;
+            if taken == 0 {
+                break;
+            }
+            self.sent += taken as u64;
+            self.furthest = self.furthest.max(self.sent);
+        }
+        Ok(())
+    }
+}
+
+/// Bytes read from the link that do not make a whole frame yet.
+#[derive(Default)]
+pub struct Inbox {
+    buffer: Vec<u8>,
+    start: usize,
+    end: usize,
+    /// The stream offset of `start`.
+    received: u64,
+}
+
+impl Inbox {
+    /// Room for a batch of frames. A session that only sees small ones never grows to it.
+    const LARGEST: usize = 4 * MAX_FRAME;
+    const SMALLEST: usize = 4096;
+
+    pub fn received(&self) -> u64 {
+        self.received
+    }
+
+    /// Drops a partial frame: the next link sends it again from its start.
+    pub(super) fn discard(&mut self) {
+        self.end = self.start;
+    }
+
+    /// Reads once. Returns how many bytes came, and whether they filled the room.
+    pub(super) fn read(&mut self, link: &mut dyn Link) -> Result<(usize, bool)> {
+        if self.end == self.buffer.len() {
+            self.buffer
+                .resize((4 * self.end).clamp(Self::SMALLEST, Self::LARGEST), 0);
+        }
+        if self.start == self.end || self.buffer.len() - self.start < MAX_FRAME {
+            self.buffer.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
+        }
+        let count = link.recv(&mut [IoSliceMut::new(&mut self.buffer[self.end..])])?;
+        self.end += count;
+        Ok((count, self.end == self.buffer.len()))
+    }
+
+    pub(super) fn next_frame(&mut self) -> Result<Option<(Frame<'_>, usize)>> {
+        let decoded = Frame::decode(&self.buffer[self.start..self.end])?;
+        if let Some((_, len)) = decoded {
+            self.start += len;
+            self.received += len as u64;
+        }
+        Ok(decoded)
+    }
+}

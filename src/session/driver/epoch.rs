@@ -1,0 +1,367 @@
+//! From one set of links to the next, whichever end dials.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::super::dial::{Found, Reason, Search};
+use super::super::directory::STALE;
+use super::super::fabric::Negotiator;
+use super::super::route::Route;
+use super::super::state::Links;
+use super::super::{Ending, lanes};
+use super::{Driver, Tools};
+use crate::events::Event;
+use crate::protocol::bulk::{Rail, Way};
+use crate::protocol::handshake::{Handshake, Progress, Purpose, Reply, Request, Verdict};
+use crate::protocol::liveness::Loss;
+use crate::sys::Interest;
+use crate::transport::Link;
+use crate::{Error, Result};
+
+/// The end that did not found the session waits this long, so that redials seldom cross.
+const DEFERENCE: Duration = Duration::from_millis(10);
+
+impl Driver {
+    /// The place of the route in use among all; past the end if it is not one of them.
+    pub(super) fn rank(&self) -> usize {
+        self.routes
+            .iter()
+            .position(|&route| Some(route) == self.route)
+            .unwrap_or(self.routes.len())
+    }
+
+    pub(super) fn begin_search(&mut self, reason: Reason, now: Instant) {
+        let rank = self.rank();
+        let routes = if reason == Reason::Better {
+            &self.routes[..rank]
+        } else {
+            &self.routes[..]
+        };
+        let favoured = |index| match reason {
+            Reason::Lost => index == 0 || index == rank,
+            // A route that connects and then swallows data must not always win.
+            Reason::Silent => index != rank || !self.watch.is_futile(),
+            Reason::Better => index == 0,
+            Reason::Switch => index == rank,
+        };
+        let start = if self.session.end.founder {
+            now
+        } else {
+            now + DEFERENCE
+        };
+        self.search = Some(Search::new(reason, routes, favoured, &self.trusted, start));
+    }
+
+    pub(super) fn lost(&mut self, why: Error, now: Instant) {
+        self.session.fence();
+        self.session.scope.emit(Event::LinkLost {
+            peer: &self.session.lock().peer(),
+            error: &why,
+        });
+        self.loss.get_or_insert((now, why));
+        self.supply = None;
+        // Attempts that are under way may be all that shows a stopped peer to be alive.
+        match &mut self.search {
+            Some(search) if search.reason != Reason::Better => search.reason = Reason::Lost,
+            _ => self.begin_search(Reason::Lost, now),
+        }
+    }
+
+    /// Drops the links on purpose, and waits until nothing uses them. What has been read from
+    /// the control stream is then final.
+    fn close_epoch(&mut self) {
+        let mut state = self.session.lock();
+        state.lose_links(Error::remote("replaced"));
+        (state.broken, state.summon) = (None, false);
+        drop(state);
+        self.session.fence();
+        self.supply = None;
+    }
+
+    /// Carries on the search for a control link. Returns when it next needs a look.
+    pub(super) fn seek(&mut self, tools: &mut Tools, now: Instant) -> Result<Option<Instant>> {
+        let session = Arc::clone(&self.session);
+        let Some(search) = &mut self.search else {
+            return Ok(None);
+        };
+        let first = self.route.is_none();
+        // Working rails show that the peer is there, whatever has become of TCP.
+        if search.reason == Reason::Lost || (search.reason == Reason::Silent && !self.on_rails) {
+            self.liveness.unreachable(now);
+        }
+        match search.advance(&session, &mut self.liveness, first, tools, now) {
+            Found::Nothing => {}
+            Found::Hopeless(error) => return Err(error),
+            Found::Greeted(index) => self.ask(index),
+            Found::Replied(route, reply, attempt) => match reply.verdict {
+                Verdict::Welcome => {
+                    let wanted = self
+                        .fabric
+                        .as_ref()
+                        .and_then(Negotiator::chosen)
+                        .filter(|_| reply.on_rails);
+                    let rails = self.take_rails(wanted, now);
+                    self.establish(
+                        attempt.into_link(&session),
+                        rails,
+                        route,
+                        reply.epoch.get(),
+                        reply.received.get(),
+                        now,
+                    )?;
+                    self.confirmed = true;
+                    return Ok(Some(now));
+                }
+                Verdict::Busy => {}
+                Verdict::Yield => session.lock().end(Ending::Spare),
+                Verdict::Unknown => {
+                    let why = if first {
+                        STALE
+                    } else {
+                        "it has given up on this connection; see that rank's log"
+                    };
+                    session.lock().end(Ending::Unknown(Error::remote(why)));
+                }
+            },
+        }
+        let Some(search) = &self.search else {
+            return Ok(None);
+        };
+        if matches!(search.reason, Reason::Better | Reason::Switch) {
+            self.liveness.reached();
+        }
+        let timeout = session.directory.settings.peer_timeout;
+        let Some(loss) = self.liveness.verdict(now, timeout) else {
+            return Ok(Some(search.next(now)));
+        };
+        let before = self
+            .loss
+            .as_ref()
+            .map_or(String::new(), |(_, why)| format!(" (first: {why})"));
+        let tried = search.account(&session);
+        Err(match loss {
+            Loss::Dead if first => Error::remote(format_args!(
+                "its port is closed; tried {tried}; if that rank has not exited, \
+                 open the port in the firewall or choose open ones with RUSTNET_PORT_RANGE"
+            )),
+            Loss::Dead => Error::remote(format_args!(
+                "its process has exited or was killed{before}; tried {tried}; the cause is in that rank's log"
+            )),
+            Loss::Unreachable(time) => Error::remote(format_args!(
+                "unreachable for {time:.1?}{before}; tried {tried}; \
+                 check that host, its links and firewalls, or raise RUSTNET_PEER_TIMEOUT"
+            )),
+        })
+    }
+
+    fn ask(&mut self, index: usize) {
+        self.close_epoch();
+        let session = &self.session;
+        let (epoch, received) = {
+            let state = session.lock();
+            (state.mux.epoch(), state.mux.received().into())
+        };
+        let purpose = if epoch == 0 {
+            Purpose::Found
+        } else {
+            Purpose::Resume
+        };
+        let (round, rails) = self
+            .fabric
+            .as_ref()
+            .and_then(Negotiator::chosen)
+            .unwrap_or_default();
+        let (round, rails) = (round.into(), rails.into());
+        if let Some(search) = &mut self.search {
+            search.ask(index, session, |route| Request {
+                received,
+                round,
+                rails,
+                ..session.request(purpose, route, epoch)
+            });
+        }
+    }
+
+    /// Answers a peer whose signed `request` came from `from` to the listener of `interface`.
+    pub fn answer(
+        &mut self,
+        mut handshake: Handshake,
+        request: &Request,
+        (interface, from): (usize, SocketAddr),
+        tools: &mut Tools,
+        now: Instant,
+    ) {
+        let session = Arc::clone(&self.session);
+        let state = session.lock();
+        let (epoch, theirs) = (state.mux.epoch(), request.epoch.get());
+        let acceptable = state.ending.is_none()
+            && if request.purpose == Purpose::Lane {
+                state.links.is_some() && theirs == epoch
+            } else {
+                let crossed =
+                    session.end.founder && self.search.as_ref().is_some_and(Search::has_asked);
+                let outdated = theirs < epoch && (self.confirmed || state.mux.is_resumed());
+                !crossed && !outdated && state.mux.outbox().can_rewind(request.received.get())
+            };
+        drop(state);
+        let mut reply = Reply::new(if acceptable {
+            Verdict::Welcome
+        } else {
+            Verdict::Busy
+        });
+        let mut rails = Vec::new();
+        if acceptable && request.purpose != Purpose::Lane {
+            self.close_epoch();
+            rails = self.take_rails(Some((request.round.get(), request.rails.get())), now);
+            reply.epoch = epoch.max(theirs).saturating_add(1).into();
+            (reply.received, reply.on_rails) =
+                (session.lock().mux.received().into(), !rails.is_empty());
+        }
+        handshake.reply(&reply, Some(&session.key));
+        // A new connection has room for a reply; one that has not is as good as reset.
+        let sent = matches!(handshake.advance(), Ok(Progress::Finished));
+        let link = handshake.into_link();
+        link.descriptor()
+            .inspect(|&fd| session.directory.poller.forget(fd));
+        tools.tcp.assign(&*link, interface, &session.link_options());
+        if !acceptable {
+            return;
+        }
+        if request.purpose == Purpose::Lane {
+            if sent {
+                lanes::attach(&session, link, false, request.lane, epoch, tools);
+                self.armed = false;
+            }
+            return;
+        }
+        let route = Route {
+            local: request.bound.then_some(interface),
+            remote: from,
+        };
+        let outcome = self.establish(
+            link,
+            rails,
+            route,
+            reply.epoch.get(),
+            request.received.get(),
+            now,
+        );
+        self.confirmed = false;
+        match outcome {
+            Err(error) => session.abort(error),
+            Ok(()) if !sent => session
+                .lock()
+                .lose_links(Error::remote("the connection failed during its handshake")),
+            Ok(()) => {}
+        }
+    }
+
+    fn take_rails(&mut self, wanted: Option<(u32, u32)>, now: Instant) -> Vec<Rail> {
+        self.fabric.as_mut().map_or(Vec::new(), |fabric| {
+            fabric.begin_epoch(&self.session, wanted, now)
+        })
+    }
+
+    /// Notes the route in use. An accepted link comes from a port that is not the peer's
+    /// listener, and perhaps from an address that has none.
+    pub(super) fn settle_route(&mut self, mut route: Route) {
+        let same = |known: &&Route| known.remote.ip() == route.remote.ip();
+        let known = self
+            .routes
+            .iter()
+            .filter(same)
+            .min_by_key(|known| (known.local != route.local, known.local.is_some()));
+        if let Some(&known) = known.or(self.routes.iter().find(|known| known.local.is_none())) {
+            route = known;
+            if !self.trusted.contains(&route) {
+                self.trusted.push(route);
+            }
+        }
+        self.route = Some(route);
+    }
+
+    fn establish(
+        &mut self,
+        socket: Box<dyn Link>,
+        mut rails: Vec<Rail>,
+        route: Route,
+        epoch: u32,
+        received: u64,
+        now: Instant,
+    ) -> Result<()> {
+        let session = Arc::clone(&self.session);
+        let (search, old_rank, first) = (self.search.take(), self.rank(), self.route.is_none());
+        let left_rails = std::mem::replace(&mut self.on_rails, !rails.is_empty());
+        self.settle_route(route);
+        self.liveness.reached();
+        (self.armed, self.registered) = (false, false);
+        if let Some(fd) = socket.descriptor().filter(|_| self.on_rails) {
+            session
+                .directory
+                .poller
+                .watch(fd, session.token, Interest::Edges)?;
+        }
+
+        let mut state = session.lock();
+        if state.ending.is_some() {
+            return Ok(());
+        }
+        state.held = !self.on_rails && (state.held || left_rails);
+        let way = match (self.on_rails, state.held) {
+            (true, _) => Way::Logged,
+            (_, true) => Way::Held,
+            _ => Way::Lanes,
+        };
+        let one_sided = rails.iter_mut().all(|rail| rail.link.one_sided().is_some());
+        let devices: Vec<_> = rails
+            .iter()
+            .map(|rail| rail.device)
+            .filter(|_| one_sided)
+            .collect();
+        state.mux.resume(epoch, received, &devices, way)?;
+
+        let interfaces = session.directory.devices.interfaces();
+        let route = match rails.first_mut() {
+            Some(rail) => rail.link.status().route,
+            None => self.route.unwrap_or(route).describe(interfaces),
+        };
+        let peer = state.peer();
+        let loss = self.loss.take();
+        if let Some((since, _)) = &loss {
+            state.observed.recoveries += 1;
+            session.scope.emit(Event::Reconnected {
+                peer: &peer,
+                route: &route,
+                after: now - *since,
+            });
+        }
+        if self.on_rails {
+            session.scope.emit(Event::OnFabric {
+                peer: &peer,
+                route: &route,
+            });
+        } else if let Some(search) = search.filter(|_| self.rank() > 0 && (first || old_rank == 0))
+        {
+            let why = loss.map_or_else(
+                || format!("of {}", search.account(&session)),
+                |(_, why)| why.to_string(),
+            );
+            session.scope.emit(Event::Rerouted {
+                peer: &peer,
+                route: &route,
+                why: &why,
+            });
+        }
+        state.observed.transport = self
+            .fabric
+            .as_ref()
+            .filter(|_| self.on_rails)
+            .map_or("tcp", Negotiator::name);
+        state.observed.route = route;
+        self.watch.begin_epoch(&state, now)?;
+        state.links = Some(Links { socket, rails });
+        state.transmit();
+        Ok(())
+    }
+}

@@ -1,0 +1,229 @@
+//! A lane of a session, and whoever moves its bytes: a worker, or else the session's callers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+
+use super::{Guard, Session};
+use crate::progress::Worker;
+use crate::protocol::bulk::Cut;
+use crate::protocol::frame::Piece;
+use crate::protocol::lane::{Incoming, Landing, Outgoing, Sink, Step};
+use crate::sys::Lock;
+use crate::transport::Link;
+use crate::{Error, Result};
+
+/// Lanes of one session in each direction.
+pub const MAX_LANES: usize = 16;
+/// The most steps on one lane in one round.
+const STEPS: usize = 16;
+/// A caller reads a lane that has been quiet only once in this many rounds.
+const QUIET_ROUNDS: u8 = 16;
+
+const IDLE: u8 = 0;
+const CALLED: u8 = 1;
+const BUSY: u8 = 2;
+
+enum Direction {
+    Out(Outgoing),
+    In(Incoming),
+}
+
+pub struct Lane {
+    session: Arc<Session>,
+    pub(super) outgoing: bool,
+    pub(super) number: u8,
+    pub(super) worker: Option<Arc<Worker>>,
+    /// `None` once closed.
+    open: Lock<Option<(Box<dyn Link>, Direction)>>,
+    // These change only under the session's lock.
+    retired: AtomicBool,
+    activity: AtomicU8,
+    /// It is slower than the others, and takes no pieces for now.
+    pub(super) resting: AtomicBool,
+    /// A hint: how many looks have found nothing to read.
+    quiet: AtomicU8,
+}
+
+impl Lane {
+    pub(super) fn new(
+        session: &Arc<Session>,
+        link: Box<dyn Link>,
+        outgoing: bool,
+        number: u8,
+        worker: Option<Arc<Worker>>,
+    ) -> Self {
+        let direction = if outgoing {
+            Direction::Out(Outgoing::default())
+        } else {
+            Direction::In(Incoming::default())
+        };
+        Self {
+            session: Arc::clone(session),
+            outgoing,
+            number,
+            worker,
+            open: Lock::new(Some((link, direction))),
+            retired: false.into(),
+            activity: IDLE.into(),
+            resting: false.into(),
+            quiet: 0.into(),
+        }
+    }
+
+    pub fn session(&self) -> &Arc<Session> {
+        &self.session
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.retired.load(Relaxed)
+    }
+
+    pub(super) fn retire(&self) {
+        self.retired.store(true, Relaxed);
+    }
+
+    /// Whether it has a piece in hand.
+    pub(super) fn is_busy(&self) -> bool {
+        self.activity.load(Relaxed) == BUSY
+    }
+
+    /// Waits out the step in progress, and drops the link.
+    pub(super) fn close(self: &Arc<Self>) {
+        let closed = self.open.lock().take();
+        if let (Some(_), Some(worker)) = (closed, &self.worker) {
+            worker.call(self);
+        }
+    }
+
+    /// Runs `act` on the link, unless it is closed. The session must not be locked.
+    pub fn with_link<T>(&self, act: impl FnOnce(&mut dyn Link) -> T) -> Option<T> {
+        self.open.lock().as_mut().map(|(link, _)| act(&mut **link))
+    }
+
+    /// Moves some bytes. The session must not be locked.
+    pub fn step(&self) -> Step {
+        let mut open = self.open.lock();
+        let Some((link, direction)) = open.as_mut().filter(|_| !self.is_retired()) else {
+            return Step::Idle;
+        };
+        // SAFETY: a request's memory is given back only when its message is done, or after its
+        // comm has failed, which retires this lane, and `Session::fence` has closed it.
+        let outcome = unsafe {
+            match direction {
+                Direction::Out(outgoing) => outgoing.step(&mut **link, || self.next_part()),
+                Direction::In(incoming) => incoming.step(&mut **link, &mut &*self),
+            }
+        };
+        outcome.unwrap_or_else(|error| {
+            let mut state = self.session.lock();
+            if !self.is_retired() {
+                state.lose_links(error);
+            }
+            Step::Idle
+        })
+    }
+
+    fn next_part(&self) -> Option<crate::protocol::bulk::Part> {
+        let mut state = self.session.lock();
+        let cut: Option<Cut> = state
+            .cut
+            .filter(|_| !self.is_retired() && !self.resting.load(Relaxed));
+        let part = cut.and_then(|cut| state.mux.take_piece(cut));
+        self.activity
+            .store(if part.is_some() { BUSY } else { IDLE }, Relaxed);
+        part
+    }
+
+    fn current(&self) -> Result<Guard<'_>> {
+        let state = self.session.lock();
+        if self.is_retired() {
+            Err(Error::remote("its epoch is over"))
+        } else {
+            Ok(state)
+        }
+    }
+}
+
+impl Sink for &Lane {
+    fn begin(&mut self, piece: &Piece) -> Result<Landing> {
+        self.current()?.mux.begin_piece(piece)
+    }
+
+    fn end(&mut self, piece: &Piece) -> Result<()> {
+        let mut state = self.current()?;
+        state.mux.end_piece(piece)?;
+        if self.worker.is_some() && !state.polled {
+            state.transmit();
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Guard<'a> {
+    /// Calls a worker for each message that waits. The lowest lanes come first, so that light
+    /// traffic keeps few threads awake; a lane that leaves pieces behind calls the next.
+    pub(super) fn call_lanes(&mut self) {
+        if !self.wants_lanes {
+            (self.wants_lanes, self.summon) = (true, true);
+        }
+        let mut wanted = self.mux.lane_work();
+        for lane in self
+            .lanes
+            .iter()
+            .filter(|lane| lane.outgoing && !lane.resting.load(Relaxed))
+        {
+            let Some(worker) = &lane.worker else { continue };
+            match lane.activity.load(Relaxed) {
+                BUSY => continue,
+                CALLED => {}
+                _ => {
+                    lane.activity.store(CALLED, Relaxed);
+                    worker.call(lane);
+                }
+            }
+            wanted -= 1;
+            if wanted == 0 {
+                return;
+            }
+        }
+    }
+
+    /// Moves the lanes that have no worker, with the lock released meanwhile. Unless `thorough`,
+    /// it passes over those that are unlikely to have anything.
+    pub(super) fn drive_own_lanes(mut self, thorough: bool) -> Self {
+        let session = self.session;
+        self.rounds = self.rounds.wrapping_add(1);
+        for index in 0..self.lanes.len() {
+            let Some(lane) = self.lanes.get(index).filter(|lane| lane.worker.is_none()) else {
+                continue;
+            };
+            let due = if lane.outgoing {
+                lane.is_busy() || self.mux.lane_work() > 0
+            } else {
+                let lively = lane.number == 0 || lane.quiet.load(Relaxed) < QUIET_ROUNDS;
+                self.mux.expects_pieces()
+                    && (lively || self.rounds as u8 % QUIET_ROUNDS == lane.number % QUIET_ROUNDS)
+            };
+            if !(due || thorough) {
+                continue;
+            }
+            let lane = Arc::clone(lane);
+            drop(self);
+            let limit = if lane.outgoing || thorough { STEPS } else { 1 };
+            let moved = (0..limit)
+                .take_while(|_| lane.step() == Step::Moved)
+                .count();
+            lane.quiet.store(
+                if moved > 0 {
+                    0
+                } else {
+                    lane.quiet.load(Relaxed).saturating_add(1)
+                },
+                Relaxed,
+            );
+            self = session.lock();
+            self.lanes_moved |= moved > 0;
+        }
+        self
+    }
+}

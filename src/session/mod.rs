@@ -1,0 +1,145 @@
+//! A session: everything between one device of one context and one of a peer, in both directions.
+//!
+//! Callers, workers and the service thread all work on a [`Session`], under its one lock. Only the
+//! service thread has its [`Driver`], which makes and replaces its links. A thread may take the
+//! session's lock while it holds a lane's, never the other way round.
+
+mod dial;
+mod directory;
+mod driver;
+mod fabric;
+mod lane;
+mod lanes;
+mod note;
+mod route;
+mod state;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
+
+pub use directory::{Directory, Listen};
+pub use driver::{Driver, Tools};
+pub use lane::Lane;
+pub use state::{Ending, Guard};
+
+use crate::devices::Offered;
+use crate::events::{Event, Log};
+use crate::protocol::Mux;
+use crate::protocol::handle::Endpoint;
+use crate::protocol::handshake::{SessionId, SessionKey};
+use crate::sys::Lock;
+use crate::transport::{LinkOptions, Transport};
+use crate::{Error, Result};
+
+/// What one context's sessions share.
+pub struct Scope {
+    pub id: u64,
+    pub traffic_class: Option<u8>,
+    pub log: Log,
+    /// The context is gone, and its logger may be too.
+    pub closed: AtomicBool,
+}
+
+impl Scope {
+    pub fn emit(&self, event: Event<'_>) {
+        if !self.closed.load(Relaxed) {
+            self.log.emit(event);
+        }
+    }
+}
+
+/// Comms share a session if they agree on this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Pair {
+    pub local: Endpoint,
+    pub remote: Endpoint,
+    pub traffic_class: Option<u8>,
+}
+
+/// Names one end of a session. A context that talks to itself holds both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct End {
+    pub id: SessionId,
+    /// Whether this end made the session. It wins ties, and leads the search for better paths.
+    pub founder: bool,
+}
+
+pub struct Session {
+    pub end: End,
+    pub pair: Pair,
+    /// The listener whose secret made `key`.
+    pub listen: u64,
+    pub key: SessionKey,
+    pub scope: Arc<Scope>,
+    pub device: Arc<Offered>,
+    pub created: Instant,
+    /// The service thread's name for it.
+    pub token: u64,
+    directory: Arc<Directory>,
+    state: Lock<state::State>,
+}
+
+impl Session {
+    pub fn lock(self: &Arc<Self>) -> Guard<'_> {
+        Guard::new(self)
+    }
+
+    /// Moves bytes until `collect` has something, or for one round. Never waits.
+    ///
+    /// What is posted goes out here and not at once, so that all that a caller posts between two
+    /// polls shares a system call.
+    pub fn poll<T>(
+        self: &Arc<Self>,
+        mut collect: impl FnMut(&mut Mux) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let mut state = self.lock();
+        let mut outcome = collect(&mut state.mux);
+        let pending = |outcome: &Result<Option<T>>| matches!(outcome, Ok(None));
+        if pending(&outcome) && state.transmit() {
+            outcome = collect(&mut state.mux);
+        }
+        if pending(&outcome) {
+            state.polled = true;
+            state.receive();
+            outcome = collect(&mut state.mux);
+        }
+        if pending(&outcome) {
+            state.transmit();
+            state = state.drive_own_lanes(false);
+            outcome = collect(&mut state.mux);
+        }
+        // With other requests open another poll is due, and replies can wait for company.
+        if pending(&outcome) || outcome.is_err() || state.mux.open_requests() == 0 {
+            state.transmit();
+        }
+        outcome.map_err(|error| state.blame(&error))
+    }
+
+    /// Returns once no lane of a past epoch can touch memory any more.
+    pub fn fence(self: &Arc<Self>) {
+        let retired = self.lock().retired.clone();
+        if !retired.is_empty() {
+            retired.iter().for_each(Lane::close);
+            self.lock()
+                .retired
+                .retain(|lane| !retired.iter().any(|closed| Arc::ptr_eq(lane, closed)));
+        }
+    }
+
+    /// Ends the session at once, and with it every comm.
+    pub fn abort(self: &Arc<Self>, error: Error) {
+        self.lock().end(Ending::Failed(error));
+        self.fence();
+    }
+
+    pub fn fabric(&self) -> Option<&Arc<dyn Transport>> {
+        self.directory.devices.fabric()
+    }
+
+    fn link_options(&self) -> LinkOptions {
+        LinkOptions {
+            traffic_class: self.pair.traffic_class,
+        }
+    }
+}

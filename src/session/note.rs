@@ -1,0 +1,75 @@
+//! What the two ends of a session tell each other about the session itself, as JSON.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::Mux;
+use crate::protocol::frame::MAX_TAIL;
+
+/// Of addresses, and of devices, only so many are told or believed.
+pub const MAX_LISTED: usize = 64;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Note {
+    /// Each end's first words.
+    About(About),
+    /// The founder's half of some fabric links.
+    Propose {
+        round: u32,
+        links: Vec<Proposal>,
+    },
+    /// The other half of each, or why there is none.
+    Answer {
+        round: u32,
+        links: Vec<Result<Vec<u8>, String>>,
+    },
+    /// The founder has stopped holding messages for the fabric.
+    Fallback {
+        reason: String,
+    },
+    /// Gives an idle fabric link something to fail at.
+    Ping,
+    Failed {
+        reason: String,
+        misuse: bool,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct About {
+    pub host: String,
+    pub pid: u32,
+    pub labels: String,
+    /// Its listeners, those of the session's device first.
+    pub addresses: Vec<SocketAddr>,
+    /// How many belong to that device.
+    pub members: usize,
+    pub fabric: Option<FabricOffer>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FabricOffer {
+    pub name: String,
+    /// The devices that the session should use, and all that it may.
+    pub members: Vec<usize>,
+    pub allowed: Vec<usize>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Proposal {
+    /// The device that the other end is to use.
+    pub device: usize,
+    pub address: Vec<u8>,
+}
+
+impl Note {
+    pub fn send(&self, mux: &mut Mux) {
+        if let Some(text) = serde_json::to_vec(self)
+            .ok()
+            .filter(|text| text.len() <= MAX_TAIL)
+        {
+            mux.note(&text);
+        }
+    }
+}

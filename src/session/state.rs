@@ -1,0 +1,277 @@
+//! What a session's lock protects, and what is done under it.
+
+use std::net::SocketAddr;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, MutexGuard};
+use std::time::Duration;
+
+use super::Session;
+use super::lane::Lane;
+use super::note::Note;
+use crate::protocol::bulk::{Cut, Rail, Way};
+use crate::protocol::{Fault, Mux, Notice, Waiting};
+use crate::transport::Link;
+use crate::{Error, ErrorKind, Result};
+
+/// More notes than a peer has reason to send between two looks at them.
+const MAX_NOTES: usize = 1024;
+
+/// The links of one epoch, apart from its lanes.
+pub struct Links {
+    /// With rails it carries nothing, but still tells when the peer dies.
+    pub socket: Box<dyn Link>,
+    pub rails: Vec<Rail>,
+}
+
+impl Links {
+    pub fn control(&mut self) -> &mut dyn Link {
+        self.rails
+            .first_mut()
+            .map_or(&mut *self.socket, |rail| &mut *rail.link)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Ending {
+    Failed(Error),
+    /// The peer does not have this session. Comms that it has not accepted can try another.
+    Unknown(Error),
+    /// Unused, or replaced by one that the peer founded. Likewise.
+    Spare,
+}
+
+/// What the service thread last saw, for reports.
+#[derive(Clone, Debug, Default)]
+pub struct Observed {
+    pub host: String,
+    pub pid: Option<u32>,
+    /// The job, rank and pod that the peer's launcher gave it.
+    pub labels: String,
+    pub address: Option<SocketAddr>,
+    /// Empty while there is no link.
+    pub transport: &'static str,
+    pub route: String,
+    pub round_trip: Option<Duration>,
+    pub retransmissions: u64,
+    pub recoveries: u64,
+    pub waiting: Option<Waiting>,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub mux: Mux,
+    pub observed: Observed,
+    pub ending: Option<Ending>,
+    /// New messages wait, because the fabric may yet take them.
+    pub held: bool,
+    /// Where the handle said that the peer listens.
+    pub(super) known_addresses: Vec<SocketAddr>,
+    pub(super) links: Option<Links>,
+    /// Why there are no links, until the driver has seen it.
+    pub(super) broken: Option<Error>,
+    pub(super) notes: Vec<Vec<u8>>,
+    pub(super) lanes: Vec<Arc<Lane>>,
+    /// Lanes of past epochs that may not be closed yet.
+    pub(super) retired: Vec<Arc<Lane>>,
+    pub(super) wants_lanes: bool,
+    pub(super) cut: Option<Cut>,
+    /// A caller has read the control link since the driver last looked.
+    pub(super) polled: bool,
+    /// The driver will look again within a tick.
+    pub(super) ticking: bool,
+    /// The driver has something to do now.
+    pub(super) summon: bool,
+    pub(super) writes_open: bool,
+    pub(super) rounds: u32,
+    /// A lane without a worker has moved bytes since the driver last looked.
+    pub(super) lanes_moved: bool,
+}
+
+/// The lock on a session. Releasing it calls whichever threads the changes have made work for.
+pub struct Guard<'a> {
+    pub(super) session: &'a Arc<Session>,
+    state: MutexGuard<'a, State>,
+}
+
+impl<'a> Guard<'a> {
+    pub(super) fn new(session: &'a Arc<Session>) -> Self {
+        Self {
+            session,
+            state: session.state.lock(),
+        }
+    }
+
+    /// Sends what the peer is waiting for. Returns whether there was anything.
+    #[inline]
+    pub fn transmit(&mut self) -> bool {
+        let busy = self.mux.must_flush() || self.mux.has_control_work() || self.writes_open;
+        if busy && let Err(error) = self.try_transmit() {
+            self.lose_links(error);
+        }
+        busy
+    }
+
+    fn try_transmit(&mut self) -> Result<()> {
+        let State {
+            mux,
+            links: Some(links),
+            writes_open,
+            ..
+        } = &mut *self.state
+        else {
+            return Ok(());
+        };
+        mux.log_pieces();
+        if !links.rails.is_empty() {
+            mux.post_writes(&mut links.rails)?;
+            mux.flush(links.control())?;
+            *writes_open = mux.reap_writes(&mut links.rails)?;
+        }
+        mux.flush(links.control())
+    }
+
+    /// Acts on what has arrived. Returns whether anything had.
+    pub fn receive(&mut self) -> bool {
+        self.try_receive().unwrap_or_else(|fault| {
+            match fault {
+                Fault::Link(error) => self.drop_links(error),
+                Fault::Peer(error) => self.end(Ending::Failed(error)),
+            }
+            false
+        })
+    }
+
+    fn try_receive(&mut self) -> Result<bool, Fault> {
+        let State {
+            mux,
+            links: Some(links),
+            ..
+        } = &mut *self.state
+        else {
+            return Ok(false);
+        };
+        let outcome = mux.read(links.control());
+        while let Some(notice) = self.mux.next_notice() {
+            match notice {
+                Notice::Open(opening) => {
+                    self.session
+                        .directory
+                        .admit(self.session, &mut self.state.mux, &opening)
+                }
+                Notice::Note(text) if self.notes.len() < MAX_NOTES => {
+                    self.notes.push(text);
+                    self.summon = true;
+                }
+                Notice::Note(_) => {}
+            }
+        }
+        outcome
+    }
+
+    /// Gives up this epoch's links, after taking what the peer got through before they failed:
+    /// it may have exited since.
+    pub fn lose_links(&mut self, why: Error) {
+        for _ in 0..64 {
+            if !matches!(self.try_receive(), Ok(true)) {
+                break;
+            }
+        }
+        self.drop_links(why);
+    }
+
+    fn drop_links(&mut self, why: Error) {
+        if self.links.take().is_none() {
+            return;
+        }
+        let state = &mut *self.state;
+        state.lanes.iter().for_each(|lane| lane.retire());
+        state.retired.append(&mut state.lanes);
+        state.mux.set_way(Way::Held);
+        (state.broken, state.summon, state.writes_open) = (Some(why), true, false);
+        state.observed.transport = "";
+    }
+
+    pub fn end(&mut self, ending: Ending) {
+        if self.ending.is_some() {
+            return;
+        }
+        let error = match &ending {
+            Ending::Failed(error) | Ending::Unknown(error) => error.clone(),
+            Ending::Spare => Error::remote("the connection was closed for lack of use"),
+        };
+        if let (Ending::Failed(_), Some(_)) = (&ending, &self.links) {
+            Note::Failed {
+                reason: error.to_string(),
+                misuse: error.kind() == ErrorKind::InvalidUsage,
+            }
+            .send(&mut self.mux);
+        }
+        // Parting words, and `Close` frames that answer the peer's.
+        let State { mux, links, .. } = &mut *self.state;
+        let _ = links.as_mut().map(|links| mux.flush(links.control()));
+        self.drop_links(error.clone());
+        self.mux.fail_all(&error);
+        (self.ending, self.summon) = (Some(ending), true);
+    }
+
+    /// The peer as an operator would look for it, and the device that leads there.
+    pub fn peer(&self) -> String {
+        let Observed {
+            host,
+            pid,
+            labels,
+            address,
+            ..
+        } = &self.observed;
+        let details = [
+            address.map(|address| address.to_string()),
+            pid.map(|pid| format!("pid {pid}")),
+        ];
+        let labels = Some(labels.clone()).filter(|labels| !labels.is_empty());
+        let details: Vec<_> = details.into_iter().chain([labels]).flatten().collect();
+        format!(
+            "{host} ({}) over {}",
+            details.join(", "),
+            self.session.device.device.name
+        )
+    }
+
+    /// `error`, with the peer and the device in front.
+    pub fn blame(&self, error: &Error) -> Error {
+        error.context(format_args!("peer {}", self.peer()))
+    }
+}
+
+impl Drop for Guard<'_> {
+    fn drop(&mut self) {
+        if self.mux.fence_wanted() && self.links.is_some() {
+            // The peer then learns why before it sees the reset.
+            let _ = self.try_transmit();
+            self.drop_links(Error::remote("a comm was ended in mid-transfer"));
+        }
+        if self.mux.lane_work() > 0 {
+            self.call_lanes();
+        }
+        let state = &mut *self.state;
+        let unattended =
+            !state.ticking && (state.polled || state.mux.has_news() || state.mux.lane_work() > 0);
+        if std::mem::take(&mut state.summon) || (unattended && state.links.is_some()) {
+            state.ticking = true;
+            self.session.directory.summon(self.session.token);
+        }
+    }
+}
+
+impl Deref for Guard<'_> {
+    type Target = State;
+
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl DerefMut for Guard<'_> {
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
+    }
+}

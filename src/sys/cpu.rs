@@ -1,0 +1,77 @@
+//! How many cores this process may use.
+
+use std::num::NonZero;
+
+use crate::settings::Environment;
+
+/// How launchers say how many ranks share this host.
+const LOCAL_RANKS: [&str; 4] = [
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+];
+
+fn affinity(thread: libc::pid_t) -> libc::cpu_set_t {
+    // SAFETY: all zeros is the empty set, which a failed call leaves as it is.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sched_getaffinity(thread, size_of::<libc::cpu_set_t>(), &mut set);
+        set
+    }
+}
+
+/// Lets this thread run wherever the process's main thread may, too.
+pub fn unpin() {
+    let (mut own, main) = (affinity(0), affinity(std::process::id() as libc::pid_t));
+    // SAFETY: every index lies within the sets.
+    unsafe {
+        for cpu in (0..libc::CPU_SETSIZE as usize).filter(|&cpu| libc::CPU_ISSET(cpu, &main)) {
+            libc::CPU_SET(cpu, &mut own);
+        }
+        libc::sched_setaffinity(0, size_of::<libc::cpu_set_t>(), &own);
+    }
+}
+
+/// The cores of this process, and those of each rank on this host.
+#[derive(Clone, Copy, Debug)]
+pub struct Cores {
+    pub process: usize,
+    pub rank: usize,
+}
+
+impl Cores {
+    /// From the calling thread's affinity, the cgroup's quota, and the launcher. Without a
+    /// launcher each GPU is taken to have a rank.
+    pub fn count(env: &Environment) -> Self {
+        let process = std::thread::available_parallelism().map_or(1, NonZero::get);
+        // Slurm writes `8(x4)`.
+        let leading = |text: &str| {
+            text.split(|c: char| !c.is_ascii_digit())
+                .next()?
+                .parse()
+                .ok()
+        };
+        let told = LOCAL_RANKS.iter().find_map(|name| leading(env.text(name)?));
+        let ranks = told.unwrap_or_else(|| {
+            std::fs::read_dir("/proc/driver/nvidia/gpus").map_or(1, Iterator::count)
+        });
+        // SAFETY: neither call has a precondition.
+        let (online, allowed) = unsafe {
+            (
+                libc::sysconf(libc::_SC_NPROCESSORS_ONLN),
+                libc::CPU_COUNT(&affinity(0)),
+            )
+        };
+        // A rank that is bound to some cores has been given its share already.
+        let shared = if i64::from(allowed) < online {
+            online as usize
+        } else {
+            process
+        };
+        Self {
+            process,
+            rank: process.min(shared / ranks.max(1)),
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Locks that outlive a panic, and one that spinning threads can share.
+
+use std::hint::spin_loop;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+
+/// Locks `mutex` even if a panic, which is reported where it is caught, poisoned it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A mutex held across system calls that do not block. Sleeping for one of those would cost more
+/// than the call, and a thread that polls would take a plain mutex again before a sleeper woke.
+#[derive(Default)]
+pub struct Lock<T> {
+    mutex: Mutex<T>,
+    waiting: AtomicU32,
+}
+
+impl<T> Lock<T> {
+    /// Some tens of microseconds.
+    const SPINS: u32 = 1000;
+
+    pub fn new(value: T) -> Self {
+        Self {
+            mutex: Mutex::new(value),
+            waiting: AtomicU32::new(0),
+        }
+    }
+
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        match self.mutex.try_lock() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        if self.waiting.load(Relaxed) == 0
+            && let Some(guard) = self.try_lock()
+        {
+            return guard;
+        }
+        self.queue()
+    }
+
+    #[cold]
+    fn queue(&self) -> MutexGuard<'_, T> {
+        (0..Self::SPINS / 20)
+            .take_while(|_| self.waiting.load(Relaxed) > 0)
+            .for_each(|_| spin_loop());
+        self.waiting.fetch_add(1, Relaxed);
+        let spun = (0..Self::SPINS).find_map(|_| {
+            spin_loop();
+            self.try_lock()
+        });
+        let guard = spun.unwrap_or_else(|| lock(&self.mutex));
+        self.waiting.fetch_sub(1, Relaxed);
+        guard
+    }
+}

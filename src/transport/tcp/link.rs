@@ -1,0 +1,205 @@
+//! One TCP connection as a [`Link`].
+
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use socket2::Socket;
+
+use super::splice::{Pipes, Splicer};
+use crate::knobs::KNOBS;
+use crate::sys::{Fd, check};
+use crate::transport::{Link, LinkStatus};
+use crate::{Error, Result};
+
+/// Linux waits at least this long before its first retransmission.
+const FIRST_RETRY: Duration = Duration::from_millis(200);
+/// Probes of a closed window back off to minutes, so after this long they prove nothing.
+const CLOSED_WINDOW: Duration = Duration::from_secs(4);
+
+pub struct TcpLink {
+    socket: Fd<Socket>,
+    splicer: Splicer,
+    carries_pieces: bool,
+    /// When the kernel was first seen retrying.
+    retrying_since: Option<Instant>,
+}
+
+impl TcpLink {
+    pub fn new(socket: Fd<Socket>, pipes: Pipes) -> Self {
+        Self {
+            socket,
+            splicer: Splicer::new(pipes),
+            carries_pieces: false,
+            retrying_since: None,
+        }
+    }
+
+    fn info(&self) -> libc::tcp_info {
+        // SAFETY: all zeros is a valid value, and the kernel writes no more than `len` bytes.
+        unsafe {
+            let (mut info, mut len) = (
+                std::mem::zeroed::<libc::tcp_info>(),
+                size_of::<libc::tcp_info>() as _,
+            );
+            libc::getsockopt(
+                self.socket.as_raw_fd(),
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                (&raw mut info).cast(),
+                &mut len,
+            );
+            info
+        }
+    }
+}
+
+pub(super) fn set_option(
+    socket: &Socket,
+    level: libc::c_int,
+    name: libc::c_int,
+    value: libc::c_int,
+) -> io::Result<()> {
+    let len = size_of_val(&value) as libc::socklen_t;
+    // SAFETY: `value` outlives the call.
+    check(unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            level,
+            name,
+            (&raw const value).cast(),
+            len,
+        )
+    })
+    .map(drop)
+}
+
+/// How many bytes a call moved: none if it would have had to wait.
+pub(super) fn moved(doing: &str, outcome: io::Result<usize>) -> Result<usize> {
+    outcome.or_else(|cause| match cause.kind() {
+        io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted => Ok(0),
+        _ => Err(Error::os(doing, cause)),
+    })
+}
+
+impl Link for TcpLink {
+    fn address(&self) -> Vec<u8> {
+        let address = self
+            .socket
+            .local_addr()
+            .ok()
+            .and_then(|address| address.as_socket());
+        address
+            .map(|address| address.to_string().into_bytes())
+            .unwrap_or_default()
+    }
+
+    fn connect(&mut self, peer: &[u8]) -> Result<()> {
+        let address = String::from_utf8_lossy(peer)
+            .parse::<SocketAddr>()
+            .map_err(Error::remote)?;
+        match self.socket.connect(&address.into()) {
+            Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => {
+                Err(Error::os("connect", cause))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn send(&mut self, parts: &[IoSlice<'_>]) -> Result<usize> {
+        if !self.flush()? {
+            return Ok(0);
+        }
+        let sent = match parts {
+            [only] => self.socket.send_with_flags(only, libc::MSG_NOSIGNAL),
+            _ => self
+                .socket
+                .send_vectored_with_flags(parts, libc::MSG_NOSIGNAL),
+        };
+        moved("send", sent)
+    }
+
+    fn recv(&mut self, parts: &mut [IoSliceMut<'_>]) -> Result<usize> {
+        let received = match parts {
+            [only] => (&*self.socket).read(only),
+            _ => (&*self.socket).read_vectored(parts),
+        };
+        match received {
+            Ok(0) => Err(Error::remote("the peer closed the connection")),
+            _ => moved("receive", received),
+        }
+    }
+
+    fn send_stable(&mut self, header: &[u8], payload: &[u8]) -> Result<usize> {
+        if !std::mem::replace(&mut self.carries_pieces, true) {
+            // Dropping the link must take lent pages back from the kernel, not go on sending them.
+            self.socket.set_linger(Some(Duration::ZERO))?;
+            if KNOBS.lowat > 0 {
+                set_option(
+                    &self.socket,
+                    libc::IPPROTO_TCP,
+                    libc::TCP_NOTSENT_LOWAT,
+                    KNOBS.lowat as _,
+                )?;
+            }
+        }
+        if payload.len() < KNOBS.splice_min || !self.splicer.is_usable() {
+            return self.send(&[IoSlice::new(header), IoSlice::new(payload)]);
+        }
+        if !self.flush()? {
+            return Ok(0);
+        }
+        if !header.is_empty() {
+            let sent = moved(
+                "send",
+                self.socket
+                    .send_with_flags(header, libc::MSG_NOSIGNAL | libc::MSG_MORE),
+            )?;
+            if sent < header.len() {
+                return Ok(sent);
+            }
+        }
+        let taken = match self.splicer.lend(self.socket.as_fd(), payload)? {
+            Some(taken) => taken,
+            None => self.send(&[IoSlice::new(payload)])?,
+        };
+        Ok(header.len() + taken)
+    }
+
+    fn flush(&mut self) -> Result<bool> {
+        self.splicer.flush(self.socket.as_fd())
+    }
+
+    fn confirm(&mut self) -> Result<()> {
+        self.socket
+            .take_error()?
+            .map_or(Ok(()), |cause| Err(Error::os("receive", cause)))
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
+    }
+
+    fn status(&mut self) -> LinkStatus {
+        let (info, now) = (self.info(), Instant::now());
+        let mut backlog: libc::c_int = 0;
+        // SAFETY: this request writes one int.
+        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &mut backlog) };
+        let unheard = Duration::from_millis(info.tcpi_last_ack_recv.into());
+        let retrying = info.tcpi_retransmits > 0 || info.tcpi_probes > 0;
+        self.retrying_since = retrying.then(|| self.retrying_since.unwrap_or(now));
+        let silent_for = match self.retrying_since {
+            Some(since) => unheard.min(now - since + FIRST_RETRY),
+            None if backlog > 0 && info.tcpi_backoff > 0 => unheard.saturating_sub(CLOSED_WINDOW),
+            None => Duration::ZERO,
+        };
+        LinkStatus {
+            route: String::new(),
+            backlog: backlog.max(0) as usize,
+            silent_for,
+            round_trip: Some(Duration::from_micros(info.tcpi_rtt.into())),
+            retransmissions: info.tcpi_total_retrans.into(),
+        }
+    }
+}
