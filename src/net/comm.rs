@@ -82,10 +82,10 @@ impl SendComm {
     /// or the comm is dropped.
     pub unsafe fn isend(&self, buffer: Buffer<'_>, tag: i32) -> Result<Option<u8>> {
         let mut state = self.session.lock();
-        // SAFETY: the caller's promise; deregistering and dropping both fence.
         let posted = if state.held {
-            Ok(None)
+            state.mux.check(self.id).map(|()| None)
         } else {
+            // SAFETY: the caller's promise; deregistering and dropping both fence.
             unsafe { state.mux.send(self.id, buffer, tag) }
         };
         let slot = posted.map_err(|error| state.blame(&error))?;

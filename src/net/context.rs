@@ -119,28 +119,24 @@ impl Context {
                 None => return Ok(None),
             },
         };
-        let opened = comm
-            .session
-            .poll(|mux| Ok(mux.is_open(comm.id)?.then_some(())));
+        let failure = comm.progress().err();
         let mut state = comm.session.lock();
-        let (held, first) = (state.held, state.mux.epoch() == 0);
         let accepted = matches!(state.mux.is_open(comm.id), Ok(true));
-        let ending = state.ending.clone();
+        // Only the handle that a session was founded with is to blame if that is refused.
+        let founder =
+            state.mux.epoch() == 0 && comm.session.listen == Handle::decode(handle)?.listen;
+        let elsewhere = match state.ending {
+            Some(Ending::Spare) => true,
+            Some(Ending::Unknown(_)) => !founder,
+            _ => false,
+        };
+        let held = state.held;
         drop(state);
-        match (opened, ending) {
-            // Only the handle that a session was founded with can be blamed for its refusal.
-            (_, Some(Ending::Unknown(_)))
-                if !accepted
-                    && !(first && comm.session.listen == Handle::decode(handle)?.listen) => {}
-            (_, Some(Ending::Spare)) if !accepted => {}
-            (Err(error), _) => return Err(error),
-            (Ok(Some(())), None) if !held => return Ok(Some(SendComm(comm))),
-            (Ok(Some(())), _) if held => {
-                comm.progress()?;
-                lock(&self.connecting).insert(attempt, comm);
-            }
-            (Ok(Some(())), _) => return Ok(Some(SendComm(comm))),
-            (Ok(None), _) => drop(lock(&self.connecting).insert(attempt, comm)),
+        match failure {
+            _ if accepted && !held => return Ok(Some(SendComm(comm))),
+            _ if elsewhere && !accepted => {}
+            Some(error) => return Err(error),
+            None => drop(lock(&self.connecting).insert(attempt, comm)),
         }
         Ok(None)
     }

@@ -28,7 +28,7 @@ pub struct Pool {
 impl Pool {
     pub fn new(settings: &Settings) -> Self {
         Self {
-            cores: Cores::count(&settings.env),
+            cores: Cores::count(settings),
             cap: settings.threads,
             workers: Vec::new(),
             tokens: 0,

@@ -48,7 +48,7 @@ impl Piece {
     pub fn range(&self) -> Result<std::ops::Range<usize>> {
         let (size, start) = (self.size.get() as usize, self.offset.get() as usize);
         let end = start + self.len.get() as usize;
-        let whole_lines = start % LINE == 0 && (end % LINE == 0 || end == size);
+        let whole_lines = start % LINE == 0 && (end.is_multiple_of(LINE) || end == size);
         if size > MAX_MESSAGE || end > size || start == end || !whole_lines {
             return Err(violation(format_args!(
                 "a piece covers {start}..{end} of {size} bytes"

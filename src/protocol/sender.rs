@@ -139,11 +139,8 @@ impl Sender {
         let comm = self.peer;
         if eager {
             // SAFETY: the caller's promise, and it is not GPU memory unless it is empty.
-            common.out.push(Frame::Eager {
-                comm,
-                tag,
-                payload: unsafe { buffer.bytes() },
-            });
+            let payload = unsafe { buffer.bytes() };
+            common.out.push(Frame::Eager { comm, tag, payload });
             self.credit -= cost;
             self.run = (
                 tag,
@@ -313,7 +310,7 @@ impl Sender {
             announced.1 = target;
         } else if let Some((_, transfer)) = self.find(target.buffer) {
             if from >= transfer.source.len
-                || from % LINE != 0
+                || !from.is_multiple_of(LINE)
                 || target.capacity != transfer.target.capacity
             {
                 return Err(violation(

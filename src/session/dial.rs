@@ -180,7 +180,7 @@ pub enum Found {
     Nothing,
     /// [`Search::ask`] must follow.
     Greeted(usize),
-    Replied(Route, Reply, Attempt),
+    Replied(Route, Reply, Box<Attempt>),
     /// Trying again cannot help.
     Hopeless(Error),
 }
@@ -251,7 +251,7 @@ impl Search {
                     entry.due = now + backoff(entry.failures);
                     liveness.reached();
                     return entry.attempt.take().map_or(Found::Nothing, |attempt| {
-                        Found::Replied(entry.route, reply, attempt)
+                        Found::Replied(entry.route, reply, Box::new(attempt))
                     });
                 }
                 Ok(_) => {

@@ -332,7 +332,10 @@ impl Driver {
         let disarm = polled && self.registered;
         let update = |link: &mut dyn crate::transport::Link, write| match link.descriptor() {
             Some(fd) if rearm => poller.watch(fd, session.token, Interest::Once { write }),
-            Some(fd) if disarm => Ok(poller.forget(fd)),
+            Some(fd) if disarm => {
+                poller.forget(fd);
+                Ok(())
+            }
             _ => Ok(()),
         };
         let mut unwatched = false;

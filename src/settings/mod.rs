@@ -21,6 +21,8 @@ use crate::Result;
 pub struct Settings {
     /// The most worker threads to start; `None` follows the free cores.
     pub threads: Option<usize>,
+    /// The cores that each rank has; `None` counts them.
+    pub cores: Option<usize>,
     /// For how long a peer may be unreachable before its comms fail.
     pub peer_timeout: Duration,
     /// The ports that listeners may use.
@@ -65,6 +67,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             threads: None,
+            cores: None,
             peer_timeout: Duration::from_secs(30),
             port_range: None,
             transport: TransportChoice::Auto,

@@ -58,6 +58,21 @@ pub const SETTINGS: &[Setting] = &[
         },
     },
     Setting {
+        name: "RUSTNET_CORES",
+        allowed: "auto, or a number from 1 to 4096",
+        default: "auto",
+        meaning: "The cores that each rank has to itself. Two are left to NCCL, and workers may \
+                  use the rest. `auto` divides the process's affinity and cgroup quota among the \
+                  ranks that the launcher reports on this host, or else among its GPUs.",
+        store: |settings, text| {
+            if !text.eq_ignore_ascii_case("auto") {
+                let cores = text.parse().ok().filter(|cores| (1..=4096).contains(cores));
+                settings.cores = Some(cores.ok_or(MALFORMED)?);
+            }
+            Ok(())
+        },
+    },
+    Setting {
         name: "RUSTNET_PEER_TIMEOUT",
         allowed: "seconds from 0.1 to 604800, or a time with its unit: 500ms, 30s, 5m, 1h",
         default: "30",

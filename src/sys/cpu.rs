@@ -2,7 +2,7 @@
 
 use std::num::NonZero;
 
-use crate::settings::Environment;
+use crate::settings::Settings;
 
 /// How launchers say how many ranks share this host.
 const LOCAL_RANKS: [&str; 4] = [
@@ -43,7 +43,13 @@ pub struct Cores {
 impl Cores {
     /// From the calling thread's affinity, the cgroup's quota, and the launcher. Without a
     /// launcher each GPU is taken to have a rank.
-    pub fn count(env: &Environment) -> Self {
+    pub fn count(settings: &Settings) -> Self {
+        if let Some(rank) = settings.cores {
+            return Self {
+                process: usize::MAX,
+                rank,
+            };
+        }
         let process = std::thread::available_parallelism().map_or(1, NonZero::get);
         // Slurm writes `8(x4)`.
         let leading = |text: &str| {
@@ -52,7 +58,9 @@ impl Cores {
                 .parse()
                 .ok()
         };
-        let told = LOCAL_RANKS.iter().find_map(|name| leading(env.text(name)?));
+        let told = LOCAL_RANKS
+            .iter()
+            .find_map(|name| leading(settings.env.text(name)?));
         let ranks = told.unwrap_or_else(|| {
             std::fs::read_dir("/proc/driver/nvidia/gpus").map_or(1, Iterator::count)
         });

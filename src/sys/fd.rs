@@ -59,9 +59,8 @@ impl<T: AsFd> Fd<T> {
         open: impl FnOnce() -> io::Result<[T; N]>,
     ) -> io::Result<[Self; N]> {
         static HANDLERS: Once = Once::new();
-        // SAFETY: the handlers stay mapped: the library is never unloaded, and glibc would
-        // remove them if it were.
         HANDLERS.call_once(|| {
+            // SAFETY: glibc removes the handlers before it would unmap this library.
             _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) }
         });
         let mut all = lock(&OPEN);

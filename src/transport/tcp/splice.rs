@@ -105,8 +105,8 @@ impl Splicer {
     pub fn flush(&mut self, socket: BorrowedFd<'_>) -> Result<bool> {
         while let Some(pipe) = self.pending.as_mut().filter(|pipe| pipe.held > 0) {
             let (from, to, len) = (pipe.read.as_raw_fd(), socket.as_raw_fd(), pipe.held);
-            // SAFETY: both descriptors are open, and no memory of ours is named.
             let splice = || {
+                // SAFETY: both descriptors are open, and no memory of ours is named.
                 check(unsafe {
                     libc::splice(
                         from,
