@@ -1,13 +1,24 @@
-//! `rustnet check` and the loader under it, tested both ways.
+//! `rustnet check` and the loader under it, tested both ways; and our plugin under the suite.
 
+mod broken;
+mod command;
 mod loader;
+mod suite;
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use serde::Deserialize;
+
+fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
 
 /// NCCL's own library, or a note that the test is skipped.
 fn libnccl() -> Option<PathBuf> {
-    let fallback = Path::new(env!("CARGO_MANIFEST_DIR")).join("../.venv/libnccl.so.2");
+    let fallback = repository().join(".venv/libnccl.so.2");
     let path = env::var_os("LIBNCCL").map_or(fallback, PathBuf::from);
     if !path.exists() {
         let reason = "NCCL's library is missing: run `make test`, or set LIBNCCL";
@@ -15,4 +26,63 @@ fn libnccl() -> Option<PathBuf> {
         eprintln!("skipped: {reason}");
     }
     path.exists().then_some(path)
+}
+
+/// `rustnet check` with these words, on loopback.
+fn check(words: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_rustnet"));
+    command.arg("check").args(words.split_whitespace());
+    command.env("NCCL_SOCKET_IFNAME", "lo");
+    command
+}
+
+/// Held by tests that keep every core busy, so that they do not starve each other's deadlines.
+fn machine() -> MutexGuard<'static, ()> {
+    static MACHINE: Mutex<()> = Mutex::new(());
+    MACHINE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[derive(Debug, Deserialize)]
+struct Report {
+    plugin: String,
+    abi: u8,
+    devices: [String; 2],
+    cases: Vec<Row>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Row {
+    name: String,
+    outcome: String,
+    detail: String,
+    output: String,
+}
+
+impl Report {
+    fn of(command: &mut Command) -> Self {
+        let Output { stdout, stderr, .. } = command.arg("--json").output().unwrap();
+        serde_json::from_slice(&stdout)
+            .unwrap_or_else(|_| panic!("no report: {}", String::from_utf8_lossy(&stderr)))
+    }
+
+    /// Every case must have passed, except that those whose names start with one of `skippable`
+    /// may have been skipped.
+    fn assert_passed(&self, skippable: &[&str]) {
+        let excused = |row: &Row| {
+            row.outcome == "skip" && skippable.iter().any(|name| row.name.starts_with(name))
+        };
+        let bad = self
+            .cases
+            .iter()
+            .filter(|row| row.outcome != "pass" && !excused(row));
+        let bad = bad.map(|row| {
+            format!(
+                "{} {}: {}\n{}",
+                row.outcome, row.name, row.detail, row.output
+            )
+        });
+        let bad: String = bad.collect();
+        assert!(bad.is_empty(), "{} v{}:\n{bad}", self.plugin, self.abi);
+        assert!(!self.cases.is_empty());
+    }
 }
