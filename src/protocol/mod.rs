@@ -2,6 +2,7 @@
 //! links and the time are passed in. `docs/protocol.md` describes the bytes and the rules.
 
 pub mod bulk;
+pub mod epoch;
 pub mod frame;
 pub mod handle;
 pub mod handshake;

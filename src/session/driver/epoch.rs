@@ -13,6 +13,7 @@ use super::super::{Ending, lanes};
 use super::{Driver, Tools};
 use crate::events::Event;
 use crate::protocol::bulk::{Rail, Way};
+use crate::protocol::epoch::{Standing, judge};
 use crate::protocol::handshake::{Handshake, Progress, Purpose, Reply, Request, Verdict};
 use crate::protocol::liveness::Loss;
 use crate::sys::Interest;
@@ -193,28 +194,19 @@ impl Driver {
         now: Instant,
     ) {
         let session = Arc::clone(&self.session);
-        let state = session.lock();
-        let (epoch, theirs) = (state.mux.epoch(), request.epoch.get());
-        let acceptable = state.ending.is_none()
-            && if request.purpose == Purpose::Lane {
-                state.links.is_some() && theirs == epoch
-            } else {
-                let crossed =
-                    session.end.founder && self.search.as_ref().is_some_and(Search::has_asked);
-                let outdated = theirs < epoch && (self.confirmed || state.mux.is_resumed());
-                !crossed && !outdated && state.mux.outbox().can_rewind(request.received.get())
-            };
-        drop(state);
-        let mut reply = Reply::new(if acceptable {
-            Verdict::Welcome
-        } else {
-            Verdict::Busy
-        });
-        let mut rails = Vec::new();
-        if acceptable && request.purpose != Purpose::Lane {
+        let mut granted = self.judge(request);
+        if granted.is_some() && request.purpose != Purpose::Lane {
             self.close_epoch();
+            granted = self.judge(request);
+            if granted.is_none() {
+                self.lost(Error::remote("a late request ended the connection"), now);
+            }
+        }
+        let mut reply = Reply::new(granted.map_or(Verdict::Busy, |_| Verdict::Welcome));
+        let mut rails = Vec::new();
+        if let Some(epoch) = granted.filter(|_| request.purpose != Purpose::Lane) {
             rails = self.take_rails(Some((request.round.get(), request.rails.get())), now);
-            reply.epoch = epoch.max(theirs).saturating_add(1).into();
+            reply.epoch = epoch.into();
             (reply.received, reply.on_rails) =
                 (session.lock().mux.received().into(), !rails.is_empty());
         }
@@ -225,9 +217,7 @@ impl Driver {
         link.descriptor()
             .inspect(|&fd| session.directory.poller.forget(fd));
         tools.tcp.assign(&*link, interface, &session.link_options());
-        if !acceptable {
-            return;
-        }
+        let Some(epoch) = granted else { return };
         if request.purpose == Purpose::Lane {
             if sent {
                 lanes::attach(&session, link, false, request.lane, epoch, tools);
@@ -239,14 +229,7 @@ impl Driver {
             local: request.bound.then_some(interface),
             remote: from,
         };
-        let outcome = self.establish(
-            link,
-            rails,
-            route,
-            reply.epoch.get(),
-            request.received.get(),
-            now,
-        );
+        let outcome = self.establish(link, rails, route, epoch, request.received.get(), now);
         self.confirmed = false;
         match outcome {
             Err(error) => session.abort(error),
@@ -255,6 +238,17 @@ impl Driver {
                 .lose_links(Error::remote("the connection failed during its handshake")),
             Ok(()) => {}
         }
+    }
+
+    fn judge(&self, request: &Request) -> Option<u32> {
+        let state = self.session.lock();
+        let standing = Standing {
+            founder: self.session.end.founder,
+            asking: self.search.as_ref().is_some_and(Search::has_asked),
+            confirmed: self.confirmed,
+            linked: state.links.is_some(),
+        };
+        judge(request, standing, &state.mux).filter(|_| state.ending.is_none())
     }
 
     fn take_rails(&mut self, wanted: Option<(u32, u32)>, now: Instant) -> Vec<Rail> {
