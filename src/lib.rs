@@ -1,6 +1,8 @@
 //! A network plugin for NCCL.
 
 #[doc(hidden)]
+pub mod abi;
+#[doc(hidden)]
 pub mod devices;
 mod error;
 #[doc(hidden)]
