@@ -12,3 +12,4 @@
 #include "net_v11.h"
 #include "net_v12.h"
 #include "profiler.h"
+#include "tuner_v5.h"

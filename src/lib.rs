@@ -19,6 +19,7 @@ mod session;
 pub mod settings;
 mod sys;
 pub mod transport;
+mod tuner;
 
 pub use error::{Error, ErrorKind, Result};
 pub use plugin::{Plugin, Rustnet};

@@ -10,6 +10,7 @@ use super::boundary::{self, call, call_with, invalid, lock, null, store, unsigne
 use super::comm::{Comm, End};
 use super::state::{self, Instance};
 use super::sys::{self, ncclDebugLogger_t, ncclProfilerCallback_t, ncclResult_t};
+use super::tuner::Carried;
 use crate::events::Log;
 use crate::net::{self, ConnectOptions};
 use crate::{Error, Plugin, Result};
@@ -28,6 +29,7 @@ pub(super) struct Context {
     net: net::Context,
     log: Log,
     profiler: ncclProfilerCallback_t,
+    _carried: Option<Carried>,
     /// Last, so that it outlives `net`.
     instance: Instance,
 }
@@ -55,7 +57,7 @@ pub(super) unsafe fn traffic_class<P: Plugin>(
 
 pub(super) unsafe extern "C" fn init<P: Plugin>(
     ctx: *mut *mut c_void,
-    _comm_id: u64,
+    communicator: u64,
     config: *mut sys::ncclNetCommConfig_t,
     logger: ncclDebugLogger_t,
     profiler: ncclProfilerCallback_t,
@@ -71,6 +73,7 @@ pub(super) unsafe extern "C" fn init<P: Plugin>(
             net: net::Context::new(&instance.host, instance.log.clone(), class),
             log: instance.log.clone(),
             profiler,
+            _carried: Some(Carried::new(communicator)),
             instance,
         });
         // SAFETY: NCCL's contract.
@@ -88,6 +91,7 @@ pub(super) unsafe extern "C" fn init_legacy<P: Plugin>(logger: ncclDebugLogger_t
                 net: net::Context::new(&instance.host, log.clone(), P::traffic_class(None)),
                 log,
                 profiler: None,
+                _carried: None,
                 instance,
             })));
         }

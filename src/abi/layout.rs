@@ -33,6 +33,11 @@ fn tables() {
 }
 
 #[test]
+fn tuner() {
+    layout!(ncclTuner_v5_t = 32; { name: 0, init: 8, getCollInfo: 16, finalize: 24 });
+}
+
+#[test]
 fn properties() {
     layout!(ncclNetProperties_v6_t = 48, ncclNetProperties_v7_t = 56; {
         name: 0, pciPath: 8, guid: 16, ptrSupport: 24, speed: 28, port: 32, latency: 36,

@@ -15,6 +15,7 @@ mod properties;
 mod state;
 pub mod sys;
 pub mod tables;
+pub mod tuner;
 
 use std::cell::UnsafeCell;
 
@@ -45,6 +46,7 @@ macro_rules! export_plugin {
             ncclNetPlugin_v10: ncclNet_v10_t = tables::v10;
             ncclNetPlugin_v11: ncclNet_v11_t = tables::v11;
             ncclNetPlugin_v12: ncclNet_v12_t = tables::v12;
+            ncclTunerPlugin_v5: ncclTuner_v5_t = tuner::v5;
         }
     };
     (@tables $plugin:ty; $($symbol:ident: $type:ident = $module:ident::$make:ident;)*) => {

@@ -64,6 +64,9 @@ events! {
         => "dropped {count} stray connections so far, the last from {from}: {error}";
     Warn TurnedAway { from: std::net::SocketAddr, error: &'a Error } => "turned away {from}: {error}";
     Warn Degraded { error: &'a Error } => "carrying on, more slowly: {error}";
+    Start Tuning { ll_bytes: usize, channel_bytes: usize }
+        => "tuning collectives that lack LL128: RUSTNET_TUNER_LL={ll_bytes}, \
+            RUSTNET_TUNER_CHANNEL={channel_bytes}";
     Start Fused { name: &'a str, speed: u32 } => "fused {name}, {speed} Mbit/s";
     Start NotFused { error: &'a Error } => "{error}";
     Start MetricsServed { address: std::net::SocketAddr } => "counters at http://{address}/metrics";

@@ -33,6 +33,10 @@ pub struct Settings {
     pub gin: bool,
     /// Who applies GIN signals.
     pub gin_signals: GinSignals,
+    /// Whether NCCL's choice of protocol and channels is steered.
+    pub tuner: bool,
+    /// How it is steered.
+    pub(crate) tuning: crate::tuner::Policy,
     /// Whether counters are served to `rustnet top`.
     pub metrics: bool,
     /// Where counters are served over HTTP: an address with port 0, and the ports to try.
@@ -73,6 +77,8 @@ impl Default for Settings {
             transport: TransportChoice::Auto,
             gin: true,
             gin_signals: GinSignals::Auto,
+            tuner: true,
+            tuning: Default::default(),
             metrics: true,
             metrics_listen: None,
             env: Environment::default(),

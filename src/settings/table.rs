@@ -132,6 +132,39 @@ pub const SETTINGS: &[Setting] = &[
         },
     },
     Setting {
+        name: "RUSTNET_TUNER",
+        allowed: "on or off",
+        default: "on",
+        meaning: "Whether to steer NCCL's choice of protocol and channels between hosts. It must \
+                  be the same on all ranks, like the next two.",
+        store: |settings, text| {
+            settings.tuner = switch(text).ok_or(MALFORMED)?;
+            Ok(())
+        },
+    },
+    Setting {
+        name: "RUSTNET_TUNER_LL",
+        allowed: "bytes, such as 65536, 64K or 1M",
+        default: "64K",
+        meaning: "A collective uses the LL protocol while it moves at most this much in one hop, \
+                  and Simple above.",
+        store: |settings, text| {
+            settings.tuning.ll_bytes = bytes(text).ok_or(MALFORMED)?;
+            Ok(())
+        },
+    },
+    Setting {
+        name: "RUSTNET_TUNER_CHANNEL",
+        allowed: "bytes, such as 16384, 16K or 1M",
+        default: "16K",
+        meaning: "A small collective gets one channel for each time that it holds this much. With \
+                  0, and above four channels, NCCL chooses.",
+        store: |settings, text| {
+            settings.tuning.channel_bytes = bytes(text).ok_or(MALFORMED)?;
+            Ok(())
+        },
+    },
+    Setting {
         name: "RUSTNET_METRICS",
         allowed: "on or off",
         default: "on",
@@ -189,6 +222,18 @@ fn duration(text: &str) -> Option<Duration> {
     (0.1..=604_800.0)
         .contains(&seconds)
         .then(|| Duration::from_secs_f64(seconds))
+}
+
+fn bytes(text: &str) -> Option<usize> {
+    let text = text.to_ascii_lowercase();
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let unit = match &text[number.len()..] {
+        "" | "b" => 1,
+        "k" | "kb" | "kib" => 1 << 10,
+        "m" | "mb" | "mib" => 1 << 20,
+        _ => return None,
+    };
+    number.trim().parse::<usize>().ok()?.checked_mul(unit)
 }
 
 fn ports(text: &str) -> Option<RangeInclusive<u16>> {

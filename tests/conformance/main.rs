@@ -1,9 +1,13 @@
-//! `rustnet check` and the loader under it, tested both ways; and our plugin under the suite.
+//! `rustnet check` and the loader under it, tested both ways; and our plugin under the suite. Also
+//! `rustnet bench`, `run` and `env`.
 
+mod bench;
 mod broken;
 mod command;
 mod loader;
+mod select;
 mod suite;
+mod tuner;
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -28,12 +32,31 @@ fn libnccl() -> Option<PathBuf> {
     path.exists().then_some(path)
 }
 
-/// `rustnet check` with these words, on loopback.
-fn check(words: &str) -> Command {
+/// The command with these words, on loopback.
+fn rustnet(words: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_rustnet"));
-    command.arg("check").args(words.split_whitespace());
+    command.args(words.split_whitespace());
     command.env("NCCL_SOCKET_IFNAME", "lo");
     command
+}
+
+/// What a successful command printed.
+fn printed(output: Output) -> String {
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{}: {errors}", output.status);
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// Asserts that a command failed with a message that holds `reason`.
+fn assert_refused(output: Output, reason: &str) {
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(matches!(output.status.code(), Some(1 | 2)), "{output:?}");
+    assert!(errors.contains(reason), "{reason:?} is not in: {errors}");
+}
+
+/// `rustnet check` with these words.
+fn check(words: &str) -> Command {
+    rustnet(&format!("check {words}"))
 }
 
 /// Held by tests that keep every core busy, so that they do not starve each other's deadlines.

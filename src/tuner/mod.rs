@@ -1,0 +1,64 @@
+//! Steers NCCL's choice of protocol and channels, whose model assumes a NIC that costs no CPU.
+//!
+//! Ranks that choose differently hang. So the choice follows only from the collective, the number
+//! of ranks, settings that must be the same everywhere, and NCCL's cost table, which NCCL has
+//! already agreed between the ranks. It must never follow from this host's devices, transport or
+//! cores: a peer's may differ.
+
+use crate::settings::Environment;
+
+/// With any of these the user has chosen the channels.
+const CHANNEL_SETTINGS: [&str; 7] = [
+    "NCCL_MIN_NCHANNELS",
+    "NCCL_MAX_NCHANNELS",
+    "NCCL_MIN_NRINGS",
+    "NCCL_MAX_NRINGS",
+    "NCCL_MIN_CTAS",
+    "NCCL_MAX_CTAS",
+    "NCCL_THREAD_THRESHOLDS",
+];
+
+/// A collective that fills more channels than this gets all that NCCL sees fit.
+const FEW_CHANNELS: usize = 4;
+
+/// The sizes at which the choices change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Policy {
+    /// LL saves a wait for the GPU at each hop and doubles the bytes, so it wins up to this many
+    /// bytes a hop.
+    pub ll_bytes: usize,
+    /// Each channel costs a message a hop, so it should carry this many bytes. 0 leaves the
+    /// channels to NCCL.
+    pub channel_bytes: usize,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            ll_bytes: 64 << 10,
+            channel_bytes: 16 << 10,
+        }
+    }
+}
+
+impl Policy {
+    /// This policy, less what the user has chosen. `NCCL_PROTO` and `NCCL_ALGO` need no reading:
+    /// what they rule out is missing from the cost table.
+    pub(crate) fn giving_way(mut self, env: &Environment) -> Self {
+        if CHANNEL_SETTINGS.iter().any(|name| env.text(name).is_some()) {
+            self.channel_bytes = 0;
+        }
+        self
+    }
+
+    /// Whether a hop of `bytes` should use LL, or else Simple.
+    pub(crate) fn wants_ll(self, bytes: usize) -> bool {
+        bytes <= self.ll_bytes
+    }
+
+    /// How many channels a collective of `bytes` should use, if that is not left to NCCL.
+    pub(crate) fn channels(self, bytes: usize) -> Option<usize> {
+        let filled = bytes.checked_div(self.channel_bytes)?.max(1);
+        (filled <= FEW_CHANNELS).then_some(filled)
+    }
+}

@@ -1,0 +1,56 @@
+//! `rustnet run` and `rustnet env`.
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use crate::{assert_refused, printed, rustnet};
+
+fn variables() -> BTreeMap<String, String> {
+    serde_json::from_str(&printed(rustnet("env --json").output().unwrap())).unwrap()
+}
+
+#[test]
+fn run_gives_the_job_what_env_prints() {
+    let variables = variables();
+    assert_eq!(variables["NCCL_NET"], "rustnet");
+    assert_eq!(variables["NCCL_GIN_PLUGIN"], variables["NCCL_NET_PLUGIN"]);
+    assert_eq!(variables["NCCL_NET_PLUGIN_REF_COUNT"], "1");
+
+    let output = rustnet("run -- env").env("NCCL_NET", "Socket").output();
+    let output = output.unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("replacing NCCL_NET=\"Socket\""));
+    let seen = printed(output);
+    let plain = printed(rustnet("env --plain").output().unwrap());
+    assert_eq!(plain.lines().count(), variables.len());
+    for line in plain.lines() {
+        assert!(seen.lines().any(|seen| seen == line), "{line}");
+    }
+}
+
+#[test]
+fn run_ends_as_the_job_does() {
+    let status = |mut command: Command| command.output().unwrap().status.code();
+    let mut job = rustnet("run sh -c");
+    job.arg("exit 42");
+    assert_eq!(status(job), Some(42));
+    assert_eq!(status(rustnet("run -- /no/such/job")), Some(127));
+}
+
+#[test]
+fn a_path_reaches_the_shell_as_it_is_or_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let env_with = |name: &str| {
+        let path = folder.path().join(name);
+        std::os::unix::fs::symlink(&variables()["NCCL_NET_PLUGIN"], &path).unwrap();
+        (rustnet("env --plugin").arg(&path).output().unwrap(), path)
+    };
+    let (output, path) = env_with("it's $(echo not) `run`.so");
+    let script = printed(output) + "printenv NCCL_NET_PLUGIN";
+    let seen = printed(Command::new("sh").args(["-c", &script]).output().unwrap());
+    assert_eq!(seen.trim_end(), path.to_str().unwrap());
+
+    assert_refused(env_with("a,b.so").0, "no comma");
+    assert_refused(env_with(&"x".repeat(250)).0, "at most 254 bytes");
+    let missing = rustnet("run --plugin /no/plugin.so -- true").output();
+    assert_refused(missing.unwrap(), "cannot load /no/plugin.so");
+}

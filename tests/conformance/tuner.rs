@@ -1,0 +1,192 @@
+//! The tuner, through `ncclTunerPlugin_v5`, declared here a second time.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+
+use anyhow::{Context, Result};
+use plugin_loader::logger::{LOGGER, Logger};
+use plugin_loader::net::Config;
+use plugin_loader::ranks::{self, Launch, Rank};
+use plugin_loader::{Plugin, Source};
+use serde::{Deserialize, Serialize};
+
+type Opaque = *mut c_void;
+
+#[repr(C)]
+struct Table {
+    name: *const c_char,
+    init: unsafe extern "C" fn(&mut Opaque, u64, usize, usize, Logger, Opaque, Opaque) -> c_int,
+    get_coll_info: GetCollInfo,
+    finalize: unsafe extern "C" fn(Opaque) -> c_int,
+}
+
+type GetCollInfo =
+    unsafe extern "C" fn(Opaque, i32, usize, i32, &mut Costs, i32, i32, i32, &mut i32) -> c_int;
+
+/// Rows: tree, ring, two of CollNet, two of NVLS, PAT. Columns: LL, LL128, Simple.
+type Costs = [[f32; 3]; 7];
+
+const NONE: [f32; 3] = [-1.0; 3];
+const OVER_TCP: Costs = table([500.0, -1.0, 400.0], [130.0, -1.0, 100.0]);
+const BROADCAST: i32 = 0;
+const ALL_REDUCE: i32 = 4;
+const OURS: u64 = 0xfeed;
+const KIB: usize = 1 << 10;
+
+const fn table(tree: [f32; 3], ring: [f32; 3]) -> Costs {
+    [tree, ring, NONE, NONE, NONE, NONE, NONE]
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Question {
+    communicator: u64,
+    ranks: usize,
+    hosts: usize,
+    collective: i32,
+    bytes: usize,
+    costs: Costs,
+}
+
+const PLAIN: Question = Question {
+    communicator: OURS,
+    ranks: 2,
+    hosts: 2,
+    collective: ALL_REDUCE,
+    bytes: 32 * KIB,
+    costs: OVER_TCP,
+};
+/// The answer to it: LL, at each algorithm's best cost, on two channels.
+const TUNED: (Costs, i32) = (table([400.0, -1.0, -1.0], [100.0, -1.0, -1.0]), 2);
+
+/// Starts the communicator `OURS` on our network, and puts the questions as NCCL would.
+fn answer(rank: &Rank) -> Result<Vec<(Costs, i32)>> {
+    let plugin = Plugin::load(&Source::own()?, None)?;
+    let start = |id| {
+        plugin.init_with(Config {
+            id,
+            ..Config::default()
+        })
+    };
+    let _network = start(OURS)?;
+    // Another rank of it in this process, and another communicator, come and go.
+    drop((start(OURS)?, start(OURS + 1)?));
+    let symbol = plugin.library().symbol("ncclTunerPlugin_v5");
+    // SAFETY: the symbol is such a table.
+    let tuner = unsafe { &*symbol.context("there is no tuner")?.cast::<Table>() };
+    let ask = |q: Question| {
+        let (mut ctx, mut costs, mut channels) = (null_mut(), q.costs, 0);
+        // Whether a buffer is registered differs between ranks.
+        let registered = rank.index() as i32;
+        // SAFETY: the calls and their arguments are NCCL's.
+        unsafe {
+            assert_eq!(CStr::from_ptr(tuner.name), c"rustnet");
+            let (id, unused) = (q.communicator, null_mut());
+            let code = (tuner.init)(&mut ctx, id, q.ranks, q.hosts, LOGGER, unused, unused);
+            assert_eq!(code, 0);
+            let (kind, bytes, get) = (q.collective, q.bytes, tuner.get_coll_info);
+            let code = get(
+                ctx,
+                kind,
+                bytes,
+                1,
+                &mut costs,
+                7,
+                3,
+                registered,
+                &mut channels,
+            );
+            assert_eq!((code, (tuner.finalize)(ctx)), (0, 0));
+        }
+        (costs, channels)
+    };
+    Ok(rank.input::<Vec<_>>()?.into_iter().map(ask).collect())
+}
+
+fn answers(launch: Launch, questions: &[Question]) -> Vec<Vec<(Costs, i32)>> {
+    launch.input(questions).run().unwrap()
+}
+
+#[test]
+fn hosts_that_differ_make_the_same_choices() {
+    ranks::enter(answer);
+    let (tree_ll, tree_simple) = ([400.0, -1.0, -1.0], [-1.0, -1.0, 400.0]);
+    let (ring_ll, ring_simple) = ([100.0, -1.0, -1.0], [-1.0, -1.0, 100.0]);
+    let cases = [
+        (ALL_REDUCE, 2, 0, tree_ll, ring_ll, 1),
+        (ALL_REDUCE, 2, 64 * KIB, tree_ll, ring_ll, 4),
+        (ALL_REDUCE, 2, 128 * KIB, tree_simple, ring_ll, 0),
+        (ALL_REDUCE, 2, 256 * KIB, tree_simple, ring_simple, 0),
+        (ALL_REDUCE, 16, 1024 * KIB, tree_simple, ring_ll, 0),
+        (BROADCAST, 16, 1024 * KIB, tree_simple, ring_simple, 0),
+        (ALL_REDUCE, 2, usize::MAX, tree_simple, ring_simple, 0),
+    ];
+    let questions = cases.map(|(collective, ranks, bytes, ..)| Question {
+        collective,
+        ranks,
+        bytes,
+        ..PLAIN
+    });
+    let expected = cases.map(|(.., tree, ring, channels)| (table(tree, ring), channels));
+    let launch = Launch::this_test(2)
+        .rank_env(1, "RUSTNET_TRANSPORT", "tcp")
+        .rank_env(1, "RUSTNET_THREADS", "0")
+        .rank_env(1, "NCCL_PROTO", "^LL128");
+    assert_eq!(answers(launch, &questions), [expected; 2]);
+}
+
+#[test]
+fn other_networks_and_single_hosts_are_left_alone() {
+    ranks::enter(answer);
+    let (mut gpu_direct, mut in_network) = (PLAIN, PLAIN);
+    gpu_direct.costs[1][1] = 90.0;
+    in_network.costs[3][2] = 90.0;
+    let on = |communicator| Question {
+        communicator,
+        ..PLAIN
+    };
+    let one_host = Question { hosts: 1, ..PLAIN };
+    let questions = [gpu_direct, in_network, one_host, on(OURS + 1), on(7)];
+    let expected = questions.map(|question| (question.costs, 0));
+    assert_eq!(answers(Launch::this_test(1), &questions), [expected]);
+}
+
+#[test]
+fn what_nccl_proto_and_nccl_algo_leave_stays_usable() {
+    ranks::enter(answer);
+    let mut pat_only = table(NONE, NONE);
+    pat_only[6][2] = 50.0;
+    let cases = [
+        (8, table([-1.0, -1.0, 9.0], [-1.0, -1.0, 8.0])),
+        (1 << 30, table([9.0, -1.0, -1.0], [8.0, -1.0, -1.0])),
+        (8, table(NONE, [-1.0, -1.0, 8.0])),
+        (8, pat_only),
+    ];
+    let questions = cases.map(|(bytes, costs)| Question {
+        bytes,
+        costs,
+        ..PLAIN
+    });
+    let answers = answers(Launch::this_test(1), &questions).remove(0);
+    let costs: Vec<_> = answers.into_iter().map(|(costs, _)| costs).collect();
+    assert_eq!(costs, cases.map(|(_, costs)| costs));
+}
+
+#[test]
+fn settings_move_the_thresholds_or_turn_it_off() {
+    ranks::enter(answer);
+    let simple = table([-1.0, -1.0, 400.0], [-1.0, -1.0, 100.0]);
+    let cases = [
+        ("RUSTNET_TUNER", "on", TUNED),
+        ("RUSTNET_TUNER", " 'Off'", (OVER_TCP, 0)),
+        ("RUSTNET_TUNER_LL", "8 KiB", (simple, 2)),
+        ("RUSTNET_TUNER_CHANNEL", "1m", (TUNED.0, 1)),
+        ("RUSTNET_TUNER_CHANNEL", "0", (TUNED.0, 0)),
+        ("NCCL_MIN_NCHANNELS", "8", (TUNED.0, 0)),
+        ("NCCL_MAX_CTAS", "1", (TUNED.0, 0)),
+    ];
+    let mut launch = Launch::this_test(cases.len());
+    for (rank, (name, value, _)) in cases.iter().enumerate() {
+        launch = launch.rank_env(rank, name, value);
+    }
+    assert_eq!(answers(launch, &[PLAIN]), cases.map(|case| [case.2]));
+}
