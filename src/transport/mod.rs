@@ -112,6 +112,10 @@ pub trait OneSided {
     /// completed or the link is dropped.
     unsafe fn post(&mut self, operation: &Operation<'_>) -> Result<bool>;
 
+    /// Called right after posting a write whose notice will take another link. That write must
+    /// then not complete while its bytes are still inside the peer's NIC.
+    fn settle(&mut self) {}
+
     /// How many operations have taken effect since the link was made. They complete in order.
     fn completed(&mut self) -> Result<u64>;
 

@@ -124,18 +124,22 @@ impl VerbsLink {
         self.ours.reorders != 0 || self.theirs.reorders != 0
     }
 
-    fn push(&mut self, purpose: Purpose, opcode: sys::ibv_wr_opcode, transfer: Transfer) {
-        let work = Work {
+    fn work(&self, purpose: Purpose, opcode: sys::ibv_wr_opcode, transfer: Transfer) -> Work {
+        Work {
             purpose,
             opcode,
-            may_inline: true,
+            may_inline: opcode != sys::IBV_WR_RDMA_READ,
             local_address: (self.ring.address() + transfer.from) as u64,
             local_key: self.region.local_key,
             remote_address: self.theirs.ring_address.get() + transfer.to as u64,
             remote_key: self.theirs.ring_key.get(),
             len: transfer.len,
             addend: 0,
-        };
+        }
+    }
+
+    fn push(&mut self, purpose: Purpose, opcode: sys::ibv_wr_opcode, transfer: Transfer) {
+        let work = self.work(purpose, opcode, transfer);
         // SAFETY: the ring is registered, and outlives the queue pair.
         unsafe { self.queue.push(work) };
     }
@@ -377,6 +381,16 @@ impl OneSided for VerbsLink {
             self.gate_until = self.operations;
         }
         Ok(true)
+    }
+
+    /// A NIC acknowledges a write on receipt, but answers a read only after the writes before it.
+    fn settle(&mut self) {
+        if self.reorders() && self.reads() {
+            let (from, to, len) = (ring::SCRATCH, ring::SCRATCH, 8);
+            let read = self.work(Purpose::Operation, sys::IBV_WR_RDMA_READ, Transfer { from, to, len });
+            // SAFETY: the ring is registered, and outlives the queue pair.
+            unsafe { self.queue.extend_last(read) };
+        }
     }
 
     fn completed(&mut self) -> Result<u64> {

@@ -29,8 +29,10 @@ const INBOX: usize = 0;
 const OUTBOX: usize = RING;
 const CREDIT_IN: usize = 2 * RING;
 const CREDIT_OUT: usize = CREDIT_IN + 2 * LINE;
+/// A line that holds nothing, for reads whose result does not matter.
+pub const SCRATCH: usize = CREDIT_OUT + LINE;
 /// Bytes of memory for one link.
-pub const SIZE: usize = CREDIT_OUT + LINE;
+pub const SIZE: usize = SCRATCH + LINE;
 
 /// Bytes to write from our memory to the peer's, as offsets into each.
 #[derive(Clone, Copy)]

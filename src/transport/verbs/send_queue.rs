@@ -19,6 +19,8 @@ const CHUNK: usize = 2 << 20;
 pub enum Purpose {
     /// A one-sided operation of the caller's.
     Operation,
+    /// Such an operation that counts as complete only with the work after it.
+    Prelude,
     /// A record, which ends at this position of the stream.
     Record(u64),
     Credit,
@@ -59,7 +61,7 @@ pub struct SendQueue {
 impl SendQueue {
     pub fn new() -> Self {
         Self {
-            waiting: VecDeque::with_capacity(WAITING),
+            waiting: VecDeque::with_capacity(WAITING + 1),
             signalled: VecDeque::with_capacity(SEND_DEPTH),
             last_signalled: Mark::default(),
             posted: Mark::default(),
@@ -91,6 +93,19 @@ impl SendQueue {
     /// queue pair is gone.
     pub unsafe fn push(&mut self, work: Work) {
         self.waiting.push_back(work);
+    }
+
+    /// Makes the operation that was just pushed complete only with `work`.
+    ///
+    /// # Safety
+    /// As for [`Self::push`].
+    pub unsafe fn extend_last(&mut self, work: Work) {
+        if let Some(last) = self.waiting.back_mut()
+            && last.purpose == Purpose::Operation
+        {
+            last.purpose = Purpose::Prelude;
+            self.waiting.push_back(work);
+        }
     }
 
     /// Takes in the oldest completion that was due.
@@ -139,6 +154,7 @@ impl SendQueue {
             self.waiting.pop_front();
             match work.purpose {
                 Purpose::Operation => self.posted.operations += 1,
+                Purpose::Prelude => {}
                 Purpose::Record(end) => self.posted.position = end,
                 Purpose::Credit => self.posted.credits += 1,
             }
@@ -180,6 +196,7 @@ impl SendQueue {
                 let next = self.waiting.front();
                 len >= 64 << 10 || next.is_none_or(|next| next.purpose != Purpose::Operation)
             }
+            Purpose::Prelude => len == CHUNK,
             Purpose::Record(end) => end - self.last_signalled.position >= ring::RING as u64 / 4,
             Purpose::Credit => true,
         };
