@@ -166,6 +166,9 @@ pub(super) unsafe extern "C" fn register_dmabuf<S: Size>(
         };
         let _guard = comm.log.enter();
         let region = comm.net().register(&memory)?;
+        if let (End::Recv(receiver), true) = (&comm.end, memory.on_gpu) {
+            receiver.expect_gpu_memory();
+        }
         Ok(Some(Arc::into_raw(region).cast_mut().cast()))
     };
     // SAFETY: NCCL's contract.
@@ -240,7 +243,10 @@ pub(super) unsafe extern "C" fn irecv<S: Size>(
                 let buffer = buffer(*data.add(index), *sizes.add(index), region)?;
                 *entry = (buffer, *tags.add(index));
             }
-            Ok(comm.receiver()?.irecv(&buffers[..n], polled)?.map(|slot| {
+            // The mark came with v9, as did wide sizes.
+            let (receiver, can_mark) = (comm.receiver()?, size_of::<S>() > size_of::<c_int>());
+            let polled = polled || receiver.may_be_polled(&buffers[..n], can_mark);
+            Ok(receiver.irecv(&buffers[..n], polled)?.map(|slot| {
                 for (index, (buffer, _)) in buffers[..n].iter().enumerate() {
                     let event = usize::from(slot) * MAX_RECVS + index;
                     (comm.profiler).start(event, optional(parents, index), true, buffer.len);

@@ -1,15 +1,18 @@
 //! Comms, and their requests.
 
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use crossbeam_utils::sync::Unparker;
 
-use super::{Buffer, MAX_GROUP};
+use super::flush::{Flusher, Flushes};
+use super::gpu::Gpu;
+use super::{Buffer, MAX_GROUP, MAX_RECEIVES};
 use crate::Result;
 use crate::memory::Region;
 use crate::protocol::CommId;
 use crate::session::Session;
+use crate::sys::lock;
 use crate::transport::Memory;
 
 /// What both ends of a comm can do. Dropping it closes the comm, and ends all access to the
@@ -106,11 +109,32 @@ impl SendComm {
 pub struct RecvComm {
     comm: Comm,
     label: u64,
+    gpu: Arc<Gpu>,
+    flushes: Mutex<Flushes>,
 }
 
 impl RecvComm {
-    pub(super) fn new(comm: Comm, label: u64) -> Self {
-        Self { comm, label }
+    pub(super) fn new(comm: Comm, label: u64, gpu: Arc<Gpu>) -> Self {
+        Self {
+            comm,
+            label,
+            gpu,
+            flushes: Mutex::default(),
+        }
+    }
+
+    /// Gets ready to flush, so that the first [`iflush`](Self::iflush) is as quick as the rest.
+    pub fn expect_gpu_memory(&self) {
+        if let Some(flusher) = &self.gpu.flusher {
+            flusher.prepare(&self.session.device.members);
+        }
+    }
+
+    /// Whether a kernel may be polling GPU memory among `buffers`, though NCCL has not marked
+    /// them so. `can_mark` says that the table's version has that mark.
+    pub fn may_be_polled(&self, buffers: &[(Buffer<'_>, i32)], can_mark: bool) -> bool {
+        self.gpu.may_poll_unmarked(can_mark, buffers.len())
+            && buffers.iter().any(|(buffer, _)| buffer.on_gpu())
     }
 
     /// What the sender gave in its [`super::ConnectOptions`].
@@ -133,16 +157,48 @@ impl RecvComm {
     /// If the request in `slot` is done, gives the size of each message and returns how many
     /// there are, which frees the slot.
     pub fn test(&self, slot: u8, sizes: &mut [usize; MAX_GROUP]) -> Result<Option<usize>> {
+        if let Some(flusher) = self
+            .gpu
+            .flusher
+            .as_ref()
+            .filter(|_| usize::from(slot) >= MAX_RECEIVES)
+        {
+            return Ok(self.test_flush(flusher, slot)?.then_some(0));
+        }
         self.session
             .poll(|mux| mux.collect_receive(self.id, slot, sizes))
+    }
+
+    fn test_flush(&self, flusher: &Flusher, slot: u8) -> Result<bool> {
+        let state = self.session.lock();
+        // A session that has ended has no rails, and nothing more will come of waiting.
+        let devices = if state.ending.is_none() {
+            state.mux.rail_devices()
+        } else {
+            &[]
+        };
+        let done = lock(&self.flushes).test(flusher, slot, devices);
+        done.map_err(|error| state.blame(&error))
     }
 
     /// Makes received bytes visible to the GPU. `None` means that they already are.
     ///
     /// # Safety
     /// As for [`Self::irecv`].
-    pub unsafe fn iflush(&self, _buffers: &[Buffer<'_>]) -> Result<Option<u8>> {
-        Ok(None)
+    pub unsafe fn iflush(&self, buffers: &[Buffer<'_>]) -> Result<Option<u8>> {
+        let last = buffers
+            .iter()
+            .rfind(|buffer| buffer.len > 0 && buffer.on_gpu());
+        let (Some(flusher), Some(last)) = (&self.gpu.flusher, last) else {
+            return Ok(None);
+        };
+        let state = self.session.lock();
+        // Over TCP the bytes were copied, and that copy is complete.
+        let devices @ [_, ..] = state.mux.rail_devices() else {
+            return Ok(None);
+        };
+        let slot = lock(&self.flushes).begin(flusher, last, devices);
+        slot.map(Some).map_err(|error| state.blame(&error))
     }
 }
 

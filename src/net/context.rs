@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::gpu::Gpu;
 use super::host::Running;
 use super::{Comm, HANDLE_LEN, Host, RecvComm, SendComm};
 use crate::Result;
@@ -32,6 +33,7 @@ type Attempt = ([u8; HANDLE_LEN], usize, u64);
 pub struct Context {
     host: Arc<Host>,
     scope: Arc<Scope>,
+    gpu: Arc<Gpu>,
     running: Mutex<Option<Arc<Running>>>,
     connecting: Mutex<HashMap<Attempt, Comm>>,
 }
@@ -49,6 +51,7 @@ impl Context {
         Self {
             host: Arc::clone(host),
             scope: Arc::new(scope),
+            gpu: Arc::new(Gpu::new(host)),
             running: Mutex::default(),
             connecting: Mutex::default(),
         }
@@ -91,7 +94,11 @@ impl Context {
         lock(&directory.listens).insert(id, listen);
         let (addresses, host) = (directory.addresses_for(&offered), directory.host.clone());
         Ok((
-            Listener { directory, id },
+            Listener {
+                directory,
+                id,
+                gpu: Arc::clone(&self.gpu),
+            },
             Handle {
                 endpoint,
                 listen: id,
@@ -172,6 +179,7 @@ impl Context {
             return Ok(None);
         }
         let id = state.mux.open(handle.listen, options.label, proof, answer);
+        state.knock();
         drop(state);
         Ok(Some(Comm::new(session, id)))
     }
@@ -198,6 +206,7 @@ impl Drop for Context {
             let mut state = session.lock();
             state.mux.close_all();
             state.transmit();
+            state.knock();
             if state.mux.epoch() == 0 {
                 state.end(Ending::Spare);
             }
@@ -212,6 +221,7 @@ impl Drop for Context {
 pub struct Listener {
     directory: Arc<Directory>,
     id: u64,
+    gpu: Arc<Gpu>,
 }
 
 impl Listener {
@@ -224,6 +234,7 @@ impl Listener {
             return Ok(Some(RecvComm::new(
                 Comm::new(arrival.session, arrival.comm),
                 arrival.label,
+                Arc::clone(&self.gpu),
             )));
         }
         match &*lock(&self.directory.starved) {

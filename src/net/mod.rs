@@ -2,6 +2,8 @@
 
 mod comm;
 mod context;
+mod flush;
+mod gpu;
 mod host;
 mod report;
 

@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use super::LINE;
 use super::frame::{Frame, MAX_TAIL, Piece, Target};
 use super::mux::{CommId, Comms, Mux, Role};
 use super::sender::Sender;
+use super::{LINE, MAX_EAGER};
 use crate::Result;
 use crate::memory::Span;
 use crate::transport::{Action, Link, Operation};
@@ -16,6 +16,8 @@ const TURN: usize = 4 << 20;
 const LOGGED_AHEAD: usize = 1 << 20;
 /// A one-sided message is spread over the rails only in shares of this much or more.
 const MIN_STRIPE: usize = 64 << 10;
+/// Past this, the copies of an eager message cost more than a one-sided write and its notice.
+const MAX_EAGER_ON_RAILS: usize = 4 << 10;
 
 /// How large messages travel when they cannot be written directly.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -89,6 +91,9 @@ pub(super) struct Bulk {
     direct: Queue,
     lanes: Queue,
     logged: Queue,
+    /// Messages that only rails can carry, while there are none but some may come.
+    stranded: Queue,
+    expects_rails: bool,
 }
 
 impl Bulk {
@@ -98,11 +103,21 @@ impl Bulk {
         devices.clone_into(&mut self.devices);
     }
 
-    pub fn target(&self, buffer: u32, span: &Span) -> Target {
+    /// The largest message that is worth copying rather than placing.
+    pub fn max_eager(&self) -> usize {
+        if self.devices.is_empty() {
+            MAX_EAGER
+        } else {
+            MAX_EAGER_ON_RAILS
+        }
+    }
+
+    pub fn target(&self, buffer: u32, span: &Span, polled: bool) -> Target {
         let mut target = Target {
             buffer,
             capacity: span.len as u32,
             on_gpu: span.on_gpu(),
+            direct_only: polled && span.on_gpu(),
             ..Target::default()
         };
         for (key, &device) in target.keys.iter_mut().zip(&self.devices) {
@@ -128,6 +143,7 @@ impl Bulk {
             _ if !self.resumed => return,
             _ if direct => &mut self.direct,
             Way::Held => return,
+            Way::Lanes if target.direct_only && self.expects_rails => &mut self.stranded,
             Way::Lanes if !source.on_gpu() && !target.on_gpu => &mut self.lanes,
             _ => &mut self.logged,
         };
@@ -135,7 +151,12 @@ impl Bulk {
     }
 
     pub fn remove(&mut self, unwanted: impl Fn(CommId, u8) -> bool) {
-        for queue in [&mut self.direct, &mut self.lanes, &mut self.logged] {
+        for queue in [
+            &mut self.direct,
+            &mut self.lanes,
+            &mut self.logged,
+            &mut self.stranded,
+        ] {
             queue.retain(|&(comm, slot)| !unwanted(comm, slot));
         }
     }
@@ -173,6 +194,21 @@ impl Mux {
                 sender.requeue(&mut self.common);
             }
         }
+    }
+
+    /// Says that an epoch without rails may be followed by one with them.
+    pub fn expect_rails(&mut self) {
+        self.common.bulk.expects_rails = true;
+    }
+
+    /// Whether a message cannot go on without rails.
+    pub fn is_stranded(&self) -> bool {
+        !self.common.bulk.stranded.is_empty()
+    }
+
+    /// The local device of each one-sided rail of the latest epoch.
+    pub fn rail_devices(&self) -> &[usize] {
+        &self.common.bulk.devices
     }
 
     pub fn way(&self) -> Way {
@@ -269,6 +305,9 @@ impl Mux {
             // links are dropped.
             if !unsafe { link.post(&operation) }? {
                 break;
+            }
+            if index > 0 {
+                link.settle();
             }
             rail.writes.push_back((comm, slot));
             sender.advance(slot, len, 1);

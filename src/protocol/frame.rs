@@ -22,6 +22,8 @@ pub struct Target {
     pub buffer: u32,
     pub capacity: u32,
     pub on_gpu: bool,
+    /// GPU memory that a kernel polls, which only a one-sided write can fill safely.
+    pub direct_only: bool,
     /// Zero unless there are keys.
     pub address: u64,
     /// One key for each rail if it can be written directly, or none.
@@ -174,7 +176,7 @@ fn put_target(out: &mut Outbox, kind: u8, [a, b, c]: [u32; 3], target: &Target) 
         c,
         target.buffer,
         target.capacity,
-        target.on_gpu.into(),
+        u32::from(target.on_gpu) + u32::from(target.direct_only),
         low,
         high,
     ];
@@ -187,7 +189,7 @@ fn put_target(out: &mut Outbox, kind: u8, [a, b, c]: [u32; 3], target: &Target) 
 }
 
 fn target(words: &[u32], tail: &[u8]) -> Option<Target> {
-    let &[buffer, capacity, on_gpu @ (0 | 1), low, high] = words else {
+    let &[buffer, capacity, on_gpu @ 0..=2, low, high] = words else {
         return None;
     };
     let given = <[U64]>::ref_from_bytes(tail).ok()?;
@@ -201,7 +203,8 @@ fn target(words: &[u32], tail: &[u8]) -> Option<Target> {
     Some(Target {
         buffer,
         capacity,
-        on_gpu: on_gpu == 1,
+        on_gpu: on_gpu > 0,
+        direct_only: on_gpu == 2,
         address,
         key_count,
         keys,

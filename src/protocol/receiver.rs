@@ -6,8 +6,7 @@ use std::ops::Range;
 use super::frame::{Frame, Piece, Target};
 use super::mux::Common;
 use super::{
-    EAGER_OVERHEAD, MAX_EAGER, MAX_GROUP, MAX_MESSAGE, MAX_RECEIVES, MAX_SENDS, WINDOW, oversize,
-    violation,
+    EAGER_OVERHEAD, MAX_GROUP, MAX_MESSAGE, MAX_RECEIVES, MAX_SENDS, WINDOW, oversize, violation,
 };
 use crate::memory::{Buffer, Region, Span};
 use crate::{Error, ErrorKind, Result};
@@ -180,8 +179,8 @@ impl Receiver {
                         tag,
                         announced: false,
                     });
-                    announce |=
-                        self.withholding || (self.announce_for > 0 && buffer.len > MAX_EAGER);
+                    announce |= self.withholding
+                        || (self.announce_for > 0 && buffer.len > common.bulk.max_eager());
                 }
             }
         }
@@ -241,7 +240,7 @@ impl Receiver {
                 tag, size, slot, ..
             } => {
                 let size = size as usize;
-                if size > MAX_EAGER {
+                if size > common.bulk.max_eager() {
                     self.announce_for = ANNOUNCE_STREAK;
                 }
                 match self.next_buffer(tag) {
@@ -528,7 +527,7 @@ impl Posted {
             return Target::default();
         };
         common.exposed += usize::from(!std::mem::replace(&mut self.exposed, true));
-        common.bulk.target(self.id, span)
+        common.bulk.target(self.id, span, self.polled)
     }
 
     fn close(&mut self, common: &mut Common) {

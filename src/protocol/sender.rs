@@ -10,8 +10,7 @@ use super::bulk::Part;
 use super::frame::{Frame, Piece, Target};
 use super::mux::{CommId, Common};
 use super::{
-    EAGER_OVERHEAD, LINE, MAX_EAGER, MAX_MESSAGE, MAX_SENDS, REPLAY_LIMIT, WINDOW, oversize,
-    violation,
+    EAGER_OVERHEAD, LINE, MAX_MESSAGE, MAX_SENDS, REPLAY_LIMIT, WINDOW, oversize, violation,
 };
 use crate::memory::{Buffer, Region, Span};
 use crate::{Error, ErrorKind, Result};
@@ -110,7 +109,7 @@ impl Sender {
             .iter()
             .position(|announced| announced.0 == tag);
         let to_gpu = paired.is_some_and(|at| self.announced[at].1.on_gpu);
-        let small = size == 0 || (size <= MAX_EAGER && !buffer.on_gpu() && !to_gpu);
+        let small = size == 0 || (size <= common.bulk.max_eager() && !buffer.on_gpu() && !to_gpu);
         let cost = size as u32 + EAGER_OVERHEAD;
         let eager = small && cost <= self.credit;
         // If the window is full of this tag, the receiver must take those first anyway. If it

@@ -10,9 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::dial::{Reason, Search};
-use super::fabric::Negotiator;
+use super::fabric::{self, Negotiator};
 use super::lanes::Supply;
-use super::note::{About, FabricOffer, MAX_LISTED, Note};
+use super::note::{About, MAX_LISTED, Note};
 use super::route::{self, Route};
 use super::{Directory, Ending, Session};
 use crate::devices::Offered;
@@ -72,7 +72,6 @@ pub struct Driver {
 }
 
 pub(super) fn introduce(directory: &Directory, device: &Offered) -> Note {
-    let listed = |devices: &[usize]| devices.iter().copied().take(MAX_LISTED).collect();
     Note::About(About {
         host: directory.host.clone(),
         pid: std::process::id(),
@@ -83,11 +82,7 @@ pub(super) fn introduce(directory: &Directory, device: &Offered) -> Note {
             .take(MAX_LISTED)
             .collect(),
         members: directory.interfaces_of(device).len(),
-        fabric: directory.devices.fabric().map(|fabric| FabricOffer {
-            name: fabric.name().into(),
-            members: listed(&device.members),
-            allowed: listed(directory.devices.allowed()),
-        }),
+        fabric: fabric::offer(directory, device),
     })
 }
 
@@ -215,7 +210,7 @@ impl Driver {
             }
         });
         let fabric = match &mut self.fabric {
-            Some(fabric) if linked => fabric.advance(&session, now)?,
+            Some(fabric) if linked => fabric.advance(&session)?,
             _ => None,
         };
         if self.fabric.as_ref().and_then(Negotiator::chosen).is_some() && self.search.is_none() {
@@ -265,7 +260,7 @@ impl Driver {
             }
             note => {
                 if let Some(fabric) = &mut self.fabric {
-                    fabric.handle(&self.session, note, now);
+                    fabric.handle(&self.session, note);
                 }
             }
         }

@@ -24,6 +24,13 @@ pub enum Note {
         round: u32,
         links: Vec<Result<Vec<u8>, String>>,
     },
+    /// No ping has been echoed in time. The other end looks for them once more, and says so.
+    Check {
+        round: u32,
+    },
+    Checked {
+        round: u32,
+    },
     /// The founder has stopped holding messages for the fabric.
     Fallback {
         reason: String,
@@ -54,6 +61,10 @@ pub struct FabricOffer {
     /// The devices that the session should use, and all that it may.
     pub members: Vec<usize>,
     pub allowed: Vec<usize>,
+    /// How many links it wants on each device.
+    pub links: usize,
+    /// It forbids TCP.
+    pub required: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! What a session's lock protects, and what is done under it.
 
+use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, MutexGuard};
@@ -15,6 +16,9 @@ use crate::{Error, ErrorKind, Result};
 
 /// More notes than a peer has reason to send between two looks at them.
 const MAX_NOTES: usize = 1024;
+
+/// What [`Guard::knock`] sends. No frame starts with it.
+pub(super) const KNOCK: u8 = 0;
 
 /// The links of one epoch, apart from its lanes.
 pub struct Links {
@@ -111,6 +115,17 @@ impl<'a> Guard<'a> {
         busy
     }
 
+    /// Wakes the peer for something that none of its callers is waiting for. It would otherwise
+    /// find that only at its next, rare look at an idle link without a descriptor.
+    pub fn knock(&mut self) {
+        if let Some(links) = &mut self.links
+            && links.control().descriptor().is_none()
+            && let Err(error) = links.socket.send(&[IoSlice::new(&[KNOCK])])
+        {
+            tracing::debug!("cannot knock: {error}");
+        }
+    }
+
     fn try_transmit(&mut self) -> Result<()> {
         let State {
             mux,
@@ -199,12 +214,17 @@ impl<'a> Guard<'a> {
             Ending::Failed(error) | Ending::Unknown(error) => error.clone(),
             Ending::Spare => Error::remote("the connection was closed for lack of use"),
         };
-        if let (Ending::Failed(_), Some(_)) = (&ending, &self.links) {
-            Note::Failed {
-                reason: error.to_string(),
+        if let (Ending::Failed(_), Some(links)) = (&ending, &mut self.links) {
+            let note = Note::Failed {
+                reason: format!("{:.600}", error.to_string()),
                 misuse: error.kind() == ErrorKind::InvalidUsage,
+            };
+            if links.rails.is_empty() {
+                note.send(&mut self.mux);
+            } else if let Ok(words) = serde_json::to_vec(&note) {
+                // Rails lose what they hold when they are dropped, and may be what has failed.
+                let _ = links.socket.send(&[IoSlice::new(&words)]);
             }
-            .send(&mut self.mux);
         }
         // Parting words, and `Close` frames that answer the peer's.
         let State { mux, links, .. } = &mut *self.state;

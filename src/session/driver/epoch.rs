@@ -60,6 +60,9 @@ impl Driver {
             peer: &self.session.lock().peer(),
             error: &why,
         });
+        if let Some(fabric) = &mut self.fabric {
+            fabric.lost(&why);
+        }
         self.loss.get_or_insert((now, why));
         self.supply = None;
         // Attempts that are under way may be all that shows a stopped peer to be alive.

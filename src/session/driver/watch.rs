@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::super::Guard;
 use super::super::dial::{Reason, Search};
 use super::super::note::Note;
+use super::super::state::KNOCK;
 use super::Driver;
 use crate::events::Event;
 use crate::protocol::liveness::SILENCE;
@@ -37,6 +38,7 @@ pub struct Watch {
     /// Links have kept going silent at this mark since then, over this many epochs.
     stuck: Option<(Mark, Instant, u32)>,
     silent: bool,
+    socket_lost: bool,
 }
 
 impl Watch {
@@ -49,6 +51,7 @@ impl Watch {
             retransmissions: (0, 0),
             stuck: None,
             silent: false,
+            socket_lost: false,
         }
     }
 
@@ -60,7 +63,7 @@ impl Watch {
     /// Fails if connections keep being made and keep carrying nothing.
     pub fn begin_epoch(&mut self, state: &Guard<'_>, now: Instant) -> Result<()> {
         self.retransmissions = (0, self.retransmissions.0 + self.retransmissions.1);
-        self.probe_due = now + PROBE_PERIOD;
+        (self.probe_due, self.socket_lost) = (now + PROBE_PERIOD, false);
         if std::mem::take(&mut self.silent)
             && let Some((_, since, epochs)) = &mut self.stuck
         {
@@ -82,12 +85,9 @@ impl Driver {
     pub(super) fn check(&mut self, now: Instant) -> Result<Instant> {
         let session = Arc::clone(&self.session);
         let mut state = session.lock();
-        if let Some(links) = state.links.as_mut().filter(|_| self.on_rails) {
-            match links.socket.recv(&mut [IoSliceMut::new(&mut [0])]) {
-                Ok(0) => {}
-                Ok(_) => state.lose_links(Error::remote("it went on over TCP")),
-                Err(error) => state.lose_links(error),
-            }
+        if self.on_rails && self.check_socket(&mut state) {
+            self.active_until = now + super::LINGER;
+            state.summon = true;
         }
         let busy =
             state.mux.open_requests() > 0 || !state.mux.is_acknowledged() || self.search.is_some();
@@ -155,6 +155,38 @@ impl Driver {
             _ => {}
         }
         Ok(self.watch.due)
+    }
+
+    /// With rails, the socket brings only knocks, last words and the peer's end. Returns
+    /// whether it knocked.
+    fn check_socket(&mut self, state: &mut Guard<'_>) -> bool {
+        let Some(links) = state.links.as_mut().filter(|_| !self.watch.socket_lost) else {
+            return false;
+        };
+        let mut bytes = [KNOCK; 4096];
+        match links.socket.recv(&mut [IoSliceMut::new(&mut bytes)]) {
+            Ok(count) => match bytes[..count].iter().position(|&byte| byte != KNOCK) {
+                None => return count > 0,
+                Some(start) => {
+                    state.lose_links(Error::remote("it has left the fabric"));
+                    let words = &bytes[start..count];
+                    if let Ok(Note::Failed { .. }) = serde_json::from_slice(words) {
+                        state.notes.push(words.to_vec());
+                    }
+                }
+            },
+            // An outage of the other network. If it is the peer's, the rails go silent too.
+            Err(error)
+                if matches!(
+                    error.errno(),
+                    Some(libc::ETIMEDOUT | libc::EHOSTUNREACH | libc::ENETUNREACH)
+                ) =>
+            {
+                self.watch.socket_lost = true;
+            }
+            Err(error) => state.lose_links(error),
+        }
+        false
     }
 
     fn suspect(&mut self, silent_for: Duration, mark: Mark, now: Instant) {

@@ -387,7 +387,11 @@ impl OneSided for VerbsLink {
     fn settle(&mut self) {
         if self.reorders() && self.reads() {
             let (from, to, len) = (ring::SCRATCH, ring::SCRATCH, 8);
-            let read = self.work(Purpose::Operation, sys::IBV_WR_RDMA_READ, Transfer { from, to, len });
+            let read = self.work(
+                Purpose::Operation,
+                sys::IBV_WR_RDMA_READ,
+                Transfer { from, to, len },
+            );
             // SAFETY: the ring is registered, and outlives the queue pair.
             unsafe { self.queue.extend_last(read) };
         }

@@ -1,0 +1,252 @@
+//! Makes what a NIC has written to GPU memory visible to the GPU.
+//!
+//! The notice of a message lands in host memory and can overtake the message on the way. A read
+//! of the buffer by the same NIC cannot, so each device reads a byte over a link to itself.
+
+use std::mem::MaybeUninit;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::{Buffer, MAX_RECEIVES};
+use crate::memory::Span;
+use crate::protocol::MAX_RAILS;
+use crate::sys::lock;
+use crate::transport::{
+    Action, Health, Link, LinkOptions, Memory, Operation, Registration, Transport,
+};
+use crate::{Error, ErrorKind, Result};
+
+/// Open flushes on one comm. Their slots follow those of the receives.
+const MAX_FLUSHES: usize = 2 * MAX_RECEIVES;
+/// A link to oneself that is silent for this long has an address that is no longer valid.
+const SILENCE: Duration = Duration::from_secs(1);
+const POLLS_PER_LOOK: u32 = 1024;
+const ATTEMPTS: u8 = 3;
+
+/// Alone on its page, since registering pins whole ones.
+#[repr(align(65536))]
+struct Scratch(#[expect(dead_code, reason = "only the NIC uses it")] u8);
+
+/// A link from a device to itself.
+struct Loop {
+    // Dropped in this order.
+    link: Box<dyn Link>,
+    registration: Arc<dyn Registration>,
+    scratch: Box<MaybeUninit<Scratch>>,
+    polls: u32,
+}
+
+impl Loop {
+    /// `None` if the fabric cannot read, and so must itself make its writes visible.
+    fn new(fabric: &dyn Transport, device: usize) -> Result<Option<Self>> {
+        let mut link = fabric.link(device, &LinkOptions::default())?;
+        link.connect(&link.address())?;
+        if !link.one_sided().is_some_and(|link| link.reads()) {
+            return Ok(None);
+        }
+        let scratch = Box::new_uninit();
+        let memory = Memory {
+            address: scratch.as_ptr() as usize,
+            len: 1,
+            on_gpu: false,
+            dmabuf: None,
+            strict_order: true,
+        };
+        let registration = fabric.register(device, &memory)?;
+        Ok(registration.map(|registration| Self {
+            link,
+            registration,
+            scratch,
+            polls: 0,
+        }))
+    }
+
+    fn post(&mut self, address: usize, target: &dyn Registration) -> Result<bool> {
+        let operation = Operation {
+            action: Action::Read,
+            local: &*self.registration,
+            local_address: self.scratch.as_mut_ptr() as usize,
+            remote_address: address as u64,
+            remote_key: target.remote_key(),
+            len: 1,
+        };
+        // SAFETY: the scratch byte is registered, and outlives the link.
+        self.link
+            .one_sided()
+            .map_or(Ok(false), |link| unsafe { link.post(&operation) })
+    }
+
+    fn completed(&mut self) -> Result<u64> {
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls.is_multiple_of(POLLS_PER_LOOK) && self.link.status().silent_for >= SILENCE {
+            return Err(Error::new(
+                ErrorKind::System,
+                "the NIC does not answer itself",
+            ));
+        }
+        self.link.one_sided().map_or(Ok(0), |link| link.completed())
+    }
+}
+
+/// One device's part. Reads are numbered across all the links that it has had.
+#[derive(Default)]
+struct Reader {
+    link: Option<Loop>,
+    cannot_read: bool,
+    /// The number of the link's first read, and of its next.
+    first: u64,
+    next: u64,
+}
+
+impl Reader {
+    fn open(&mut self, fabric: &dyn Transport, device: usize) -> Result<()> {
+        if self.link.is_none() && !self.cannot_read {
+            self.link = Loop::new(fabric, device)?;
+            self.cannot_read = self.link.is_none();
+        }
+        Ok(())
+    }
+
+    fn close(&mut self) {
+        (self.link, self.first) = (None, self.next);
+    }
+
+    /// Moves `read` on, and returns whether it is over.
+    fn advance(&mut self, fabric: &dyn Transport, read: &mut Read, span: &Span) -> Result<bool> {
+        self.open(fabric, read.device)?;
+        let (Some(link), Some(target)) = (&mut self.link, span.registration(read.device)) else {
+            return Ok(true);
+        };
+        read.number = read.number.filter(|&number| number >= self.first);
+        if read.number.is_none() && link.post(span.address, target)? {
+            read.number = Some(self.next);
+            self.next += 1;
+        }
+        let completed = self.first + link.completed()?;
+        Ok(read.number.is_some_and(|number| number < completed))
+    }
+}
+
+/// The links that the comms of one context share.
+pub struct Flusher {
+    fabric: Arc<dyn Transport>,
+    readers: Box<[Mutex<Reader>]>,
+}
+
+impl Flusher {
+    pub fn new(fabric: &Arc<dyn Transport>) -> Self {
+        Self {
+            readers: fabric.devices().iter().map(|_| Mutex::default()).collect(),
+            fabric: Arc::clone(fabric),
+        }
+    }
+
+    /// Makes the links ahead of the first flush, which would otherwise wait for the driver.
+    pub fn prepare(&self, devices: &[usize]) {
+        for &device in devices {
+            // If this lasts, a flush reports it.
+            let _ = lock(&self.readers[device]).open(&*self.fabric, device);
+        }
+    }
+
+    fn advance(&self, read: &mut Read, span: &Span, in_use: bool) -> Result<bool> {
+        let mut reader = lock(&self.readers[read.device]);
+        if !in_use {
+            // Its links were destroyed, and new ones agreed with the peer, since the write.
+            reader.close();
+            return Ok(true);
+        }
+        reader.advance(&*self.fabric, read, span).or_else(|error| {
+            reader.close();
+            read.failures += u8::from(matches!(self.fabric.health(read.device), Health::Up));
+            match read.failures {
+                ..ATTEMPTS => Ok(false),
+                _ => Err(error.context("cannot flush GPU memory")),
+            }
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Read {
+    device: usize,
+    number: Option<u64>,
+    failures: u8,
+}
+
+struct Flush {
+    span: Span,
+    reads: [Option<Read>; MAX_RAILS],
+}
+
+/// The open flushes of one comm.
+#[derive(Default)]
+pub struct Flushes(Vec<Option<Flush>>);
+
+impl Flushes {
+    /// Starts to flush what `devices` wrote to `buffer`, and to all of its GPU before. Returns the
+    /// request's slot.
+    pub fn begin(
+        &mut self,
+        flusher: &Flusher,
+        buffer: &Buffer<'_>,
+        devices: &[usize],
+    ) -> Result<u8> {
+        let index = self
+            .0
+            .iter()
+            .position(Option::is_none)
+            .unwrap_or(self.0.len());
+        if index == MAX_FLUSHES {
+            return Err(Error::usage(format_args!(
+                "more than {MAX_FLUSHES} flushes are open on one comm"
+            )));
+        }
+        let mut flush = Flush {
+            span: buffer.span(),
+            reads: [None; MAX_RAILS],
+        };
+        for (at, &device) in devices.iter().enumerate().take(MAX_RAILS) {
+            let first = !devices[..at].contains(&device);
+            flush.reads[at] = first.then_some(Read {
+                device,
+                number: None,
+                failures: 0,
+            });
+        }
+        flush.advance(flusher, devices)?;
+        self.0.resize_with(self.0.len().max(index + 1), || None);
+        self.0[index] = Some(flush);
+        Ok((MAX_RECEIVES + index) as u8)
+    }
+
+    /// Whether the flush in `slot` is done, which frees the slot. `devices` are those now in use.
+    pub fn test(&mut self, flusher: &Flusher, slot: u8, devices: &[usize]) -> Result<bool> {
+        let Some(entry @ Some(_)) = self.0.get_mut(usize::from(slot).wrapping_sub(MAX_RECEIVES))
+        else {
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "this request is not open",
+            ));
+        };
+        if let Some(flush) = entry
+            && flush.advance(flusher, devices)?
+        {
+            *entry = None;
+        }
+        Ok(entry.is_none())
+    }
+}
+
+impl Flush {
+    fn advance(&mut self, flusher: &Flusher, devices: &[usize]) -> Result<bool> {
+        for entry in &mut self.reads {
+            if let Some(read) = entry
+                && flusher.advance(read, &self.span, devices.contains(&read.device))?
+            {
+                *entry = None;
+            }
+        }
+        Ok(self.reads.iter().all(Option::is_none))
+    }
+}

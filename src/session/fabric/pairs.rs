@@ -1,0 +1,68 @@
+//! Which device here to join with which at the peer.
+
+use super::FabricOffer;
+use crate::protocol::MAX_RAILS;
+
+/// A device of ours and one of theirs.
+pub type Pair = (usize, usize);
+
+/// The pairs that NCCL meant to be used, each `links` times, with every member in one.
+pub fn preferred(ours: &FabricOffer, theirs: &FabricOffer) -> Vec<Pair> {
+    let (links, ours, theirs) = (ours.links.max(theirs.links), &ours.members, &theirs.members);
+    let pairs =
+        (0..ours.len().max(theirs.len())).map(|i| (ours[i % ours.len()], theirs[i % theirs.len()]));
+    let count = pairs.len() * links.clamp(1, MAX_RAILS);
+    pairs.cycle().take(count.min(MAX_RAILS)).collect()
+}
+
+/// The other pairs, likeliest first. A fault is mostly at one end, so keeping the other end's
+/// device keeps that NIC near its GPU; but where rails are isolated, only equal places connect.
+pub fn spare(ours: &FabricOffer, theirs: &FabricOffer) -> Vec<Pair> {
+    let preferred = preferred(ours, theirs);
+    let mut ranked = Vec::new();
+    for (i, &a) in ours.allowed.iter().enumerate() {
+        for (j, &b) in theirs.allowed.iter().enumerate() {
+            let kept = ours.members.contains(&a) || theirs.members.contains(&b);
+            // Neighbours in the list are neighbours on the bus, and spread the load of a failure.
+            let home = ours.members[0].abs_diff(a) + theirs.members[0].abs_diff(b);
+            let distance = if i == j { home / 2 } else { home };
+            if !preferred.contains(&(a, b)) {
+                ranked.push((!kept && i != j, distance, !kept, (a, b)));
+            }
+        }
+    }
+    ranked.sort_unstable();
+    ranked.into_iter().map(|(.., pair)| pair).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn offer(members: &[usize], devices: usize, links: usize) -> FabricOffer {
+        FabricOffer {
+            name: String::new(),
+            members: members.into(),
+            allowed: (0..devices).collect(),
+            links,
+            required: false,
+        }
+    }
+
+    #[test]
+    fn a_fused_device_meets_a_plain_one_with_all_its_members() {
+        let pairs = preferred(&offer(&[2, 3], 4, 1), &offer(&[1], 2, 2));
+        assert_eq!(pairs, [(2, 1), (3, 1), (2, 1), (3, 1)]);
+        assert_eq!(
+            preferred(&offer(&[0], 1, 128), &offer(&[0], 1, usize::MAX)).len(),
+            MAX_RAILS
+        );
+    }
+
+    #[test]
+    fn the_first_spares_cover_a_fault_at_either_end_and_isolated_rails() {
+        let pairs = spare(&offer(&[5], 8, 1), &offer(&[5], 8, 1));
+        assert_eq!(pairs[..6], [(4, 5), (5, 4), (5, 6), (6, 5), (4, 4), (6, 6)]);
+        assert_eq!(pairs.len(), 63);
+    }
+}
