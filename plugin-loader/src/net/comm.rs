@@ -97,7 +97,31 @@ impl Comm {
         let mut raw = null_mut();
         // SAFETY: the comm is open, and the caller vouches for the memory.
         unsafe { self.table().reg_mr(self.raw(), start, len, kind, &mut raw) }.check("regMr")?;
-        Ok(Region {
+        Ok(self.region(start, len, raw))
+    }
+
+    /// Registers GPU memory that lies `offset` bytes into the dma-buf `file`.
+    ///
+    /// # Safety
+    /// The memory must outlive the region.
+    pub unsafe fn register_dmabuf(
+        &self,
+        start: *mut u8,
+        len: usize,
+        offset: u64,
+        file: i32,
+    ) -> Result<Region> {
+        let (table, mut raw) = (self.table(), null_mut());
+        // SAFETY: the comm is open, and the caller vouches for the memory.
+        unsafe {
+            table.reg_mr_dma_buf(self.raw(), start, len, super::CUDA, offset, file, &mut raw)
+        }
+        .check("regMrDmaBuf")?;
+        Ok(self.region(start, len, raw))
+    }
+
+    fn region(&self, start: *mut u8, len: usize, raw: Opaque) -> Region {
+        Region {
             comm: Some(self.0.clone()),
             buffer: None,
             whole: Span {
@@ -106,7 +130,7 @@ impl Comm {
                 handle: raw,
                 region: PhantomData,
             },
-        })
+        }
     }
 
     /// One call of `test` on a request of this comm.

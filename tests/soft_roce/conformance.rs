@@ -1,0 +1,103 @@
+//! `rustnet check` over real verbs, and what a message costs beside NCCL's built-in IB.
+
+use std::process::Command;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use plugin_loader::ranks::{self, Launch};
+use plugin_loader::{Buffer, Plugin, Source};
+
+use crate::cc;
+use crate::guest::{Guest, packets};
+use crate::transfer::transfer;
+
+fn built_in() -> Result<String> {
+    let library = std::env::var("LIBNCCL").context("LIBNCCL must name a libnccl.so.2")?;
+    Ok(format!("ib:{library}"))
+}
+
+/// Checks across the first rail, and wants the devices to have counted the data.
+fn check(arguments: &[&str]) -> Result<()> {
+    let _guest = Guest::enter()?;
+    let before = packets(1)?;
+    let output = Command::new(env!("CARGO_BIN_EXE_rustnet"))
+        .args("check --quick --max-size 1M --time-scale 10 --jobs 2".split(' '))
+        .args(["--device", "rxe0,rxe1"])
+        .args(arguments)
+        .env("NCCL_IB_HCA", "rxe0,rxe1")
+        .env("RUSTNET_TRANSPORT", "rdma")
+        // As on real NICs, a notice waits for a receive completion.
+        .env("NCCL_IB_ADAPTIVE_ROUTING", "1")
+        .output()?;
+    let [report, errors] =
+        [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+    println!("{report}{errors}");
+    ensure!(output.status.success(), "a case failed");
+    let counted = packets(1)? - before;
+    ensure!(counted > 5000, "rxe1 received only {counted} packets");
+    Ok(())
+}
+
+#[test]
+fn rustnet_passes_every_case() -> Result<()> {
+    check(&["--strict"])
+}
+
+/// Shows that the suite asks nothing of an RDMA plugin that NCCL's own cannot do.
+#[test]
+fn the_built_in_passes_the_required_cases() -> Result<()> {
+    check(&["--required", &built_in()?])
+}
+
+/// Work requests per message, at both ends together: to send queues, and to receive queues.
+fn work_requests(source: &Source, len: usize) -> Result<[f64; 2]> {
+    const MESSAGES: usize = 64;
+    // SAFETY: count.c defines it so, and is preloaded.
+    let counters = unsafe {
+        let address = libc::dlsym(libc::RTLD_DEFAULT, c"work_requests".as_ptr());
+        address.cast::<[AtomicU64; 2]>().as_ref()
+    };
+    let counters = counters.context("the counter is not preloaded")?;
+    let pair = Plugin::load(source, None)?.init()?.pair(0, 1)?;
+    let (source, target) = (Buffer::new(len)?, Buffer::new(len)?);
+    let (from, to) = (pair.0.register(&source)?, pair.1.register(&target)?);
+    let mut counts = [0; 2];
+    // The first round warms up.
+    for messages in [4, MESSAGES] {
+        for _ in 0..messages {
+            transfer(&pair, from.span(..), to.span(..), || Ok(()))?;
+        }
+        counts = [0, 1].map(|queue| counters[queue].swap(0, Ordering::Relaxed));
+    }
+    Ok(counts.map(|count| count as f64 / MESSAGES as f64))
+}
+
+#[test]
+fn a_message_takes_no_more_work_requests_than_with_the_built_in() -> Result<()> {
+    ranks::enter(|rank| {
+        let source = rank.input()?;
+        Ok([work_requests(&source, 8)?, work_requests(&source, 1 << 20)?])
+    });
+    let _guest = Guest::enter()?;
+    let directory = tempfile::tempdir()?;
+    let counter = directory.path().join("count.so");
+    cc::shared_library(&["soft_roce/count.c"], &counter)?;
+    for adaptive_routing in ["0", "1"] {
+        let count = |source: Source| {
+            let launch = Launch::this_test(1)
+                .input(source)
+                .env("LD_PRELOAD", &counter);
+            let launch = launch.env("NCCL_IB_HCA", "rxe0,rxe1");
+            let launch = launch.env("NCCL_IB_ADAPTIVE_ROUTING", adaptive_routing);
+            anyhow::Ok(launch.run::<[[f64; 2]; 2]>()?[0])
+        };
+        let (ours, theirs) = (count(Source::own()?)?, count(built_in()?.parse()?)?);
+        println!("adaptive routing {adaptive_routing}: rustnet {ours:.2?}, built-in {theirs:.2?}");
+        for (ours, theirs) in ours.iter().zip(theirs) {
+            // Rounding leaves out what goes by the clock, such as keep-alives.
+            let [ours, theirs] = [*ours, theirs].map(|[send, receive]| (send + receive).round());
+            assert!((1.0..=theirs).contains(&ours), "{ours} against {theirs}");
+        }
+    }
+    Ok(())
+}
