@@ -11,5 +11,8 @@
 #include "net_v10.h"
 #include "net_v11.h"
 #include "net_v12.h"
+#include "gin_v11.h"
+#include "gin_v12.h"
+#include "gin_v13.h"
 #include "profiler.h"
 #include "tuner_v5.h"

@@ -7,6 +7,7 @@ pub mod devices;
 mod error;
 #[doc(hidden)]
 pub mod events;
+mod gin;
 mod knobs;
 pub mod memory;
 #[doc(hidden)]

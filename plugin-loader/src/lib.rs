@@ -27,6 +27,7 @@
 
 mod buffer;
 mod builtin;
+pub mod gin;
 pub mod hosts;
 mod library;
 pub mod logger;

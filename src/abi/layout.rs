@@ -38,6 +38,22 @@ fn tuner() {
 }
 
 #[test]
+fn gin_tables() {
+    layout!(ncclGin_v11_t = 152, ncclGin_v12_t = 152, ncclGin_v13_t = 168; {
+        name: 0, init: 8, devices: 16, getProperties: 24, listen: 32, connect: 40,
+        createContext: 48, regMrSym: 56, regMrSymDmaBuf: 64, deregMrSym: 72, destroyContext: 80,
+        closeColl: 88, closeListen: 96, iput: 104, iputSignal: 112,
+    });
+    layout!(ncclGin_v11_t = 152, ncclGin_v12_t = 152; {
+        test: 120, ginProgress: 128, queryLastError: 136, finalize: 144,
+    });
+    layout!(ncclGin_v13_t = 168; {
+        iget: 120, iflush: 128, test: 136, ginProgress: 144, queryLastError: 152, finalize: 160,
+    });
+    layout!(ncclGinConfig_v13_t = 20; { contexts: 8, queueDepth: 12, trafficClass: 16 });
+}
+
+#[test]
 fn properties() {
     layout!(ncclNetProperties_v6_t = 48, ncclNetProperties_v7_t = 56; {
         name: 0, pciPath: 8, guid: 16, ptrSupport: 24, speed: 28, port: 32, latency: 36,

@@ -8,6 +8,7 @@
 mod boundary;
 mod comm;
 mod connect;
+pub mod gin;
 #[cfg(test)]
 mod layout;
 mod profiler;
@@ -47,6 +48,9 @@ macro_rules! export_plugin {
             ncclNetPlugin_v11: ncclNet_v11_t = tables::v11;
             ncclNetPlugin_v12: ncclNet_v12_t = tables::v12;
             ncclTunerPlugin_v5: ncclTuner_v5_t = tuner::v5;
+            ncclGinPlugin_v11: ncclGin_v11_t = gin::v11;
+            ncclGinPlugin_v12: ncclGin_v12_t = gin::v12;
+            ncclGinPlugin_v13: ncclGin_v13_t = gin::v13;
         }
     };
     (@tables $plugin:ty; $($symbol:ident: $type:ident = $module:ident::$make:ident;)*) => {

@@ -69,6 +69,17 @@ events! {
             RUSTNET_TUNER_CHANNEL={channel_bytes}";
     Start Fused { name: &'a str, speed: u32 } => "fused {name}, {speed} Mbit/s";
     Start NotFused { error: &'a Error } => "{error}";
+    Warn GinFailed { error: &'a Error } => "GIN has failed: {error}";
+    Warn GinStuck { text: &'a str } => "{text}";
+    Warn GinLinkLost { peer: &'a str, error: &'a Error }
+        => "GIN goes on more slowly without its direct link to {peer}: {error}";
+    Warn GinPeerLost { peer: &'a str, error: &'a Error }
+        => "{peer} left without closing GIN; a kernel that waits for it will hang: {error}";
+    Warn GinWindowStaged { len: usize, error: &'a Error }
+        => "GIN copies for a window of {len} bytes, which is slower than RDMA: {error}";
+    Info GinSignalsTakenOver {} => "GIN signals are applied by this process from now on, not by NICs";
+    Info GinClosed { direct: u64, messages: u64 }
+        => "GIN closed after {direct} direct operations and {messages} by message";
     Start MetricsServed { address: std::net::SocketAddr } => "counters at http://{address}/metrics";
     Warn MetricsUnavailable { error: &'a Error } => "the job runs on without counters: {error}";
 }

@@ -14,6 +14,7 @@ pub use name_list::{NameEntry, NameList};
 pub use table::{SETTINGS, Setting};
 
 use crate::Result;
+use crate::memory::cuda::CopyContext;
 
 /// The settings in force.
 #[derive(Clone)]
@@ -37,6 +38,10 @@ pub struct Settings {
     pub tuner: bool,
     /// How it is steered.
     pub(crate) tuning: crate::tuner::Policy,
+    /// For how long GIN's collective calls wait for a rank that is late.
+    pub gin_timeout: Duration,
+    /// The CUDA context in which GIN copies to and from the GPU.
+    pub(crate) gin_context: CopyContext,
     /// Whether counters are served to `rustnet top`.
     pub metrics: bool,
     /// Where counters are served over HTTP: an address with port 0, and the ports to try.
@@ -79,6 +84,8 @@ impl Default for Settings {
             gin_signals: GinSignals::Auto,
             tuner: true,
             tuning: Default::default(),
+            gin_timeout: Duration::from_secs(600),
+            gin_context: CopyContext::Shared,
             metrics: true,
             metrics_listen: None,
             env: Environment::default(),

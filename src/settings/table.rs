@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::environment::{invalid, switch};
 use super::{Environment, GinSignals, Settings, TransportChoice};
+use crate::memory::cuda::CopyContext;
 use crate::{Error, Result};
 
 /// One variable.
@@ -126,6 +127,32 @@ pub const SETTINGS: &[Setting] = &[
             settings.gin_signals = match text.to_ascii_lowercase().as_str() {
                 "auto" => GinSignals::Auto,
                 "target" => GinSignals::Target,
+                _ => return Err(MALFORMED),
+            };
+            Ok(())
+        },
+    },
+    Setting {
+        name: "RUSTNET_GIN_TIMEOUT",
+        allowed: "a time, as for RUSTNET_PEER_TIMEOUT",
+        default: "10m",
+        meaning: "For how long connecting GIN, or registering a window, waits for a rank that is \
+                  alive but has not made the same call.",
+        store: |settings, text| {
+            settings.gin_timeout = duration(text).ok_or(MALFORMED)?;
+            Ok(())
+        },
+    },
+    Setting {
+        name: "RUSTNET_GIN_CONTEXT",
+        allowed: "shared or private",
+        default: "shared",
+        meaning: "The CUDA context in which GIN copies to and from the GPU where no NIC can: the \
+                  application's, or one of its own, which costs GPU memory.",
+        store: |settings, text| {
+            settings.gin_context = match text.to_ascii_lowercase().as_str() {
+                "shared" => CopyContext::Shared,
+                "private" => CopyContext::Private,
                 _ => return Err(MALFORMED),
             };
             Ok(())

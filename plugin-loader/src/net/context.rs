@@ -33,11 +33,11 @@ impl Handle {
         &mut self.0[1..=HANDLE_SIZE]
     }
 
-    fn as_ptr(&mut self) -> *mut u8 {
+    pub(crate) fn as_ptr(&mut self) -> *mut u8 {
         self.0[1..].as_mut_ptr()
     }
 
-    fn check(&self, call: &str) -> Result<()> {
+    pub(crate) fn check(&self, call: &str) -> Result<()> {
         ensure!(
             self.0[0] == GUARD[0] && self.0[1 + HANDLE_SIZE..] == GUARD,
             "{call} wrote outside the {HANDLE_SIZE} bytes of the handle"

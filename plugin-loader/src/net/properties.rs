@@ -48,14 +48,24 @@ pub struct Properties {
 
 impl Properties {
     pub(super) fn get(table: &Table, device: i32) -> Result<Self> {
+        Self::read(table.version(), device, |place| {
+            // SAFETY: the place is aligned and larger than any version's struct.
+            unsafe { table.get_properties(device, place.cast()) }.check("getProperties")
+        })
+    }
+
+    /// Reads the struct of `version` that `get` fills.
+    pub(crate) fn read(
+        version: u8,
+        device: i32,
+        get: impl FnOnce(super::Opaque) -> Result<()>,
+    ) -> Result<Self> {
         #[repr(align(8))]
         struct Raw([u8; 512]);
         let mut raw = Raw([UNSET; 512]);
-        // SAFETY: the place is aligned and larger than any version's struct.
-        unsafe { table.get_properties(device, raw.0.as_mut_ptr().cast()) }
-            .check("getProperties")?;
+        get(raw.0.as_mut_ptr().cast())?;
         let mut fields = Fields {
-            version: table.version(),
+            version,
             bytes: &raw.0,
             end: 0,
             unset: Vec::new(),
@@ -64,8 +74,7 @@ impl Properties {
         let size = fields.end.next_multiple_of(8);
         ensure!(
             raw.0[size..].iter().all(|&byte| byte == UNSET),
-            "getProperties wrote past the {size} bytes of the v{} struct",
-            table.version()
+            "getProperties wrote past the {size} bytes of the v{version} struct"
         );
         Ok(properties)
     }

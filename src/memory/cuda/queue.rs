@@ -97,6 +97,11 @@ impl Queue {
         self.started
     }
 
+    /// The latest copy that [`Self::poll`] has seen finish.
+    pub fn finished(&self) -> Ticket {
+        self.finished
+    }
+
     /// Whether [`Self::poll`] has seen that copy finish.
     pub fn has_finished(&self, ticket: Ticket) -> bool {
         ticket <= self.finished

@@ -1,6 +1,7 @@
 //! `rustnet check`: a conformance suite for any plugin.
 
 mod case;
+mod gin;
 mod net;
 mod process;
 mod report;
@@ -31,6 +32,9 @@ const TOPICS: &[&Topic] = &[
     &net::close::TOPIC,
     &net::faults::TOPIC,
     &net::scale::TOPIC,
+    &gin::setup::TOPIC,
+    &gin::operations::TOPIC,
+    &gin::ending::TOPIC,
 ];
 
 fn cases() -> impl Iterator<Item = &'static Case> {

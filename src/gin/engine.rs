@@ -1,0 +1,239 @@
+//! The state of a group, and one round of work on it. Whichever thread holds it does the round.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::adders::Adders;
+use super::direct::Nic;
+use super::local::Local;
+use super::outbox::{Operation, Work};
+use super::peer::Peer;
+use super::requests::Request;
+use super::window::check_aligned;
+use super::wire::{INLINE, Place, Record};
+use super::{Put, Signal, invalid};
+use crate::events::Event;
+use crate::memory::cuda;
+use crate::transport::Health;
+use crate::{Error, Result};
+
+const INSPECT_EVERY: Duration = Duration::from_millis(100);
+/// After this long without a copy finishing, the user is told why that may be.
+pub const STUCK: Duration = Duration::from_secs(10);
+
+pub struct Engine {
+    // Declared first, so that comms and links end before the windows do.
+    pub peers: Vec<Peer>,
+    pub local: Local,
+    pub nic: Option<Arc<Nic>>,
+    /// Counts calls of [`Self::advance`].
+    pub round: u64,
+    rank: usize,
+    adders: Adders,
+    told_to_stop: bool,
+    inspected: Instant,
+    /// The copies finished in each direction, and since when that has not changed.
+    copies: ([cuda::Ticket; 2], Option<Instant>),
+    failure: Option<Error>,
+}
+
+impl Engine {
+    pub fn new(
+        mut peers: Vec<Peer>,
+        rank: usize,
+        nic: Option<Nic>,
+        nic_adds: bool,
+        local: Local,
+    ) -> Self {
+        let nic = nic.map(Arc::new);
+        let adders = Adders::new(nic_adds && nic.is_some());
+        for peer in &mut peers {
+            peer.offer_link(nic.as_ref(), adders.open_to_nics(), &local);
+        }
+        Self {
+            peers,
+            local,
+            nic,
+            round: 0,
+            rank,
+            adders,
+            told_to_stop: false,
+            inspected: Instant::now(),
+            copies: ([0; 2], None),
+            failure: None,
+        }
+    }
+
+    /// The error that ended this group, if any.
+    pub fn status(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Whether only a comm's completion, or a call, can bring more work.
+    pub fn is_idle(&self) -> bool {
+        self.failure.is_some()
+            || self.local.copies_idle()
+                && self.local.signals.is_idle()
+                && self.peers.iter().all(Peer::is_idle)
+    }
+
+    pub fn advance(&mut self) -> Result<()> {
+        self.status()?;
+        self.round += 1;
+        self.step().inspect_err(|error| self.fail(error))
+    }
+
+    fn step(&mut self) -> Result<()> {
+        if let Some(copier) = &mut self.local.copier {
+            copier.downloads.poll()?;
+            copier.uploads.poll()?;
+        }
+        // This rank comes last: what it sends to others has further to go.
+        let (before, after) = self.peers.split_at_mut(self.rank + 1);
+        for peer in after.iter_mut().chain(before) {
+            peer.advance(&mut self.local)?;
+        }
+        let Local {
+            signals, copier, ..
+        } = &mut self.local;
+        if !signals.is_idle() && self.adders.take_over() {
+            signals.advance(copier.as_mut())?;
+        }
+        if self.adders.must_close() {
+            let mut adding = self
+                .peers
+                .iter_mut()
+                .filter(|peer| peer.may_be_adding())
+                .peekable();
+            if adding.peek().is_none() {
+                self.adders.close();
+            } else if !std::mem::replace(&mut self.told_to_stop, true) {
+                self.local.log.emit(Event::GinSignalsTakenOver {});
+                adding.for_each(|peer| peer.tell(Record::StopAdds));
+            }
+        }
+        if self.inspected.elapsed() > INSPECT_EVERY {
+            self.inspected = Instant::now();
+            self.inspect();
+        }
+        Ok(())
+    }
+
+    /// Looks for trouble that no operation would report, or not in time.
+    fn inspect(&mut self) {
+        let cause = self
+            .nic
+            .as_ref()
+            .and_then(|nic| match nic.transport.health(nic.device) {
+                Health::Up => None,
+                Health::Down(reason) => Some(Error::remote(reason)),
+                Health::Fatal(error) => Some(error),
+            });
+        if let Some(cause) = cause {
+            self.peers
+                .iter_mut()
+                .for_each(|peer| peer.retire_link(&cause, &mut self.local));
+        }
+        if let Some(copier) = &self.local.copier {
+            let finished = [copier.downloads.finished(), copier.uploads.finished()];
+            if finished != self.copies.0 || self.local.copies_idle() {
+                self.copies = (finished, Some(self.inspected));
+            } else if self
+                .copies
+                .1
+                .take_if(|since| since.elapsed() > STUCK)
+                .is_some()
+            {
+                self.local.log.emit(Event::GinStuck {
+                    text: &cuda::stuck(STUCK),
+                });
+            }
+        }
+    }
+
+    /// Makes `error` the answer to every later call. The peers are told, since their kernels may
+    /// be waiting for us.
+    pub fn fail(&mut self, error: &Error) {
+        if self.failure.is_none() {
+            self.local.log.emit(Event::GinFailed { error });
+            self.failure = Some(error.clone());
+            let text = error.to_string();
+            self.hang_up(Record::Abort, &text.as_bytes()[..text.len().min(INLINE)]);
+        }
+    }
+
+    /// Ends all access to memory, but for copies that have been started.
+    pub fn hang_up(&mut self, record: Record, payload: &[u8]) {
+        for peer in &mut self.peers {
+            peer.hang_up(record, payload, &mut self.local);
+        }
+        self.local.signals.abandon(&mut self.local.copier);
+        self.adders.close();
+    }
+
+    /// Waits for the copies that have been started.
+    pub fn finish_copies(&mut self) -> Result<()> {
+        let Some(copier) = &mut self.local.copier else {
+            return Ok(());
+        };
+        copier
+            .downloads
+            .drain()
+            .and_then(|()| copier.uploads.drain())
+    }
+
+    fn peer(&self, rank: usize) -> Result<&Peer> {
+        self.status()?;
+        let ranks = self.peers.len();
+        (self.peers.get(rank))
+            .ok_or_else(|| invalid(format_args!("there is no rank {rank} among {ranks}")))
+    }
+
+    /// Queues the steps of one call, of which the last completes the request.
+    fn submit(&mut self, rank: usize, steps: [Option<Work>; 2]) -> Request {
+        let request = self.local.requests.open();
+        let mut steps = steps.into_iter().flatten().peekable();
+        if steps.peek().is_none() {
+            self.local.requests.finish(Some(request));
+        }
+        while let Some(work) = steps.next() {
+            let request = steps.peek().is_none().then_some(request);
+            self.peers[rank].submit(Operation { work, request });
+        }
+        request
+    }
+
+    pub fn put(&mut self, rank: usize, put: Put, signal: Option<Signal>) -> Result<Request> {
+        let peer = self.peer(rank)?;
+        let mut steps = [None, None];
+        if put.len > 0 {
+            let from = self.local.windows.span(put.from, put.len)?;
+            peer.check(put.to, put.len)?;
+            steps[0] = Some(Work::Put { from, to: put.to });
+        }
+        if let Some(Signal { at, value, context }) = signal {
+            peer.check(at, 8)?.map_or(Ok(()), check_aligned)?;
+            steps[1] = Some(Work::Signal { at, value, context });
+        }
+        Ok(self.submit(rank, steps))
+    }
+
+    pub fn get(&mut self, rank: usize, from: Place, to: Place, len: usize) -> Result<Request> {
+        let peer = self.peer(rank)?;
+        let mut work = None;
+        if len > 0 {
+            peer.check(from, len)?;
+            work = Some(Work::Get {
+                from,
+                to: self.local.windows.span(to, len)?,
+            });
+        }
+        Ok(self.submit(rank, [work, None]))
+    }
+
+    pub fn flush(&mut self) -> Result<Option<Request>> {
+        self.status()?;
+        let at = self.local.unflushed_get;
+        Ok(at.map(|at| self.submit(self.rank, [Some(Work::Flush { at }), None])))
+    }
+}

@@ -1,0 +1,466 @@
+//! Everything between this rank and one other, or itself: which way each operation takes, and
+//! what happens when a way fails or the peer leaves.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::channel::{Receiver, Sender};
+use super::direct::{Direct, LONGEST, Nic};
+use super::inbox::Inbox;
+use super::local::Local;
+use super::outbox::{Operation, Outbox, Payload, Work};
+use super::window::unknown;
+use super::wire::{Advert, Place, Record};
+use crate::events::{Event, escape};
+use crate::{Error, Result};
+
+/// How long a goodbye may take to explain why a send failed.
+const GOODBYE: Duration = Duration::from_secs(2);
+
+enum Ending {
+    /// It said goodbye. Its windows are gone, so puts to it are dropped.
+    Closed,
+    /// Harmless while there is nothing more to send: a process may exit without closing.
+    Lost(Error),
+}
+
+pub struct Peer {
+    // Declared first, so that they are closed before the buffers of the rest are freed.
+    comms: Option<(Sender, Receiver)>,
+    direct: Option<Direct>,
+
+    /// Its rank and host, for messages.
+    pub name: String,
+    is_self: bool,
+    /// Operations that have not been given a way yet.
+    queue: VecDeque<Operation>,
+    outbox: Outbox,
+    inbox: Inbox,
+    windows: BTreeMap<u32, Advert>,
+    /// How many windows it has ever registered.
+    pub registered: u32,
+    /// What was on the direct link when we dropped it, until the peer has dropped its end.
+    fenced: Option<VecDeque<Operation>>,
+    /// Whether our NIC may add to its signals.
+    we_add: bool,
+    owes_adds_stopped: bool,
+    /// Whether its NIC may be adding to ours.
+    it_adds: bool,
+    send_failed: Option<(Instant, Error)>,
+    ending: Option<Ending>,
+}
+
+impl Peer {
+    /// `comms` is `None` for this rank itself.
+    pub fn new(rank: u32, comms: Option<(Sender, Receiver)>) -> Self {
+        let host = comms
+            .as_ref()
+            .map_or("this rank".into(), |(sender, _)| sender.comm.peer());
+        Self {
+            name: format!("rank {rank} ({host})"),
+            is_self: comms.is_none(),
+            comms,
+            direct: None,
+            queue: VecDeque::new(),
+            outbox: Outbox::default(),
+            inbox: Inbox::new(rank),
+            windows: BTreeMap::new(),
+            registered: 0,
+            fenced: None,
+            we_add: false,
+            owes_adds_stopped: false,
+            it_adds: false,
+            send_failed: None,
+            ending: None,
+        }
+    }
+
+    /// Offers the peer a direct link, or tells it that there is none.
+    pub fn offer_link(&mut self, nic: Option<&Arc<Nic>>, adds: bool, local: &Local) {
+        let opened = nic.map_or(Ok(None), |nic| Direct::open(nic, self.is_self));
+        self.direct = opened.unwrap_or_else(|error| {
+            local.log.emit(Event::GinLinkLost {
+                peer: &self.name,
+                error: &error,
+            });
+            None
+        });
+        (self.we_add, self.it_adds) = (adds, adds);
+        let description = self
+            .direct
+            .as_ref()
+            .map(Direct::description)
+            .unwrap_or_default();
+        let work = Work::Tell(Record::Link { accepts_adds: adds }, description);
+        self.outbox.push(Operation {
+            work,
+            request: None,
+        });
+    }
+
+    /// Whether the direct link is known to work, or not to.
+    pub fn link_settled(&self) -> bool {
+        self.direct.as_ref().is_none_or(Direct::is_up) && self.fenced.is_none()
+    }
+
+    pub fn may_be_adding(&self) -> bool {
+        self.it_adds && self.direct.is_some()
+    }
+
+    pub fn comm(&self) -> Option<&crate::net::Comm> {
+        self.comms.as_ref().map(|(sender, _)| &*sender.comm)
+    }
+
+    pub fn tell(&mut self, record: Record) {
+        if self.ending.is_none() {
+            self.outbox.tell(record);
+        }
+    }
+
+    /// Why it will never answer, if so.
+    pub fn gone(&self) -> Option<Error> {
+        let error = match self.ending.as_ref()? {
+            Ending::Closed => Error::remote("it has closed its communicator"),
+            Ending::Lost(error) => error.clone(),
+        };
+        Some(error.context(&self.name))
+    }
+
+    /// Checks a range of the peer's, and returns its address there. Of a window that the peer has
+    /// deregistered nothing is known, and nothing will be stored in it.
+    pub fn check(&self, place: Place, len: usize) -> Result<Option<u64>> {
+        let checked = match self.windows.get(&place.window) {
+            Some(window) => place
+                .check(len as u64, window.len)
+                .map(|()| Some(window.address + place.offset)),
+            None if (1..=self.registered).contains(&place.window) => Ok(None),
+            None => Err(unknown(place.window)),
+        };
+        checked.map_err(|error| error.context(format_args!("at {}", self.name)))
+    }
+
+    pub fn submit(&mut self, operation: Operation) {
+        self.queue.push_back(operation);
+    }
+
+    /// Whether everything of ours has been handed over.
+    pub fn is_drained(&self) -> bool {
+        self.queue.is_empty()
+            && self.outbox.is_empty()
+            && self.fenced.is_none()
+            && self.direct.as_ref().is_none_or(Direct::is_idle)
+            && self
+                .comms
+                .as_ref()
+                .is_none_or(|(sender, _)| sender.is_idle())
+    }
+
+    /// Whether only a comm's completion can bring more work.
+    pub fn is_idle(&self) -> bool {
+        self.is_drained()
+            && self.inbox.is_empty()
+            && self.link_settled()
+            && self
+                .comms
+                .as_ref()
+                .is_none_or(|(_, receiver)| receiver.is_waiting())
+    }
+
+    /// An error is fatal to the group.
+    pub fn advance(&mut self, local: &mut Local) -> Result<()> {
+        self.step(local).map_err(|error| error.context(&self.name))
+    }
+
+    fn step(&mut self, local: &mut Local) -> Result<()> {
+        if self.ending.is_none() {
+            if let Err(error) = self.route(local) {
+                self.fence(&error, local);
+            }
+            if self.is_self {
+                self.deliver_here(local)?
+            } else {
+                self.exchange(local)?
+            }
+        }
+        let receiver = self.comms.as_ref().map(|(_, receiver)| receiver);
+        self.inbox.advance(receiver, &mut self.outbox, local)?;
+        if self.ending.is_some() && self.inbox.is_empty() {
+            self.end(local)?;
+        }
+        Ok(())
+    }
+
+    /// Gives each operation to the direct link or to the outbox. An error is the link's.
+    fn route(&mut self, local: &mut Local) -> Result<()> {
+        while self.fenced.is_none()
+            && let Some(operation) = self.queue.front_mut()
+        {
+            if let Some(direct) = &mut self.direct {
+                let (there, possible) = match &operation.work {
+                    Work::Put { from, to } => (to, from.window().registration.is_some()),
+                    Work::Get { from, to } => {
+                        (from, to.window().registration.is_some() && direct.reads())
+                    }
+                    Work::Signal { at, .. } => (at, self.we_add && direct.adds()),
+                    Work::Flush { at } => (at, direct.reads()),
+                    Work::Tell(..) => unreachable!("records go straight to the outbox"),
+                };
+                let window = self.windows.get(&there.window);
+                if let Some(window) = window.filter(|window| possible && window.key.is_some()) {
+                    if let Work::Get { to, .. } = &operation.work
+                        && to.window().on_gpu
+                    {
+                        local.unflushed_get = Some(to.place());
+                    }
+                    if let Some(front) = operation.split_front(LONGEST) {
+                        self.queue.push_front(front);
+                    }
+                    if !direct.post(&mut self.queue, window)? {
+                        break;
+                    }
+                    local.direct_count += 1;
+                    continue;
+                }
+                // From here on an add could overtake this operation.
+                self.we_add &= operation.is_get() || matches!(operation.work, Work::Flush { .. });
+                if matches!(operation.work, Work::Signal { .. })
+                    && let Some(at) = direct.unflushed.take()
+                {
+                    self.queue.push_front(Operation {
+                        work: Work::Flush { at },
+                        request: None,
+                    });
+                    continue;
+                }
+                if !direct.is_idle() {
+                    break;
+                }
+            }
+            local.message_count += 1;
+            self.queue
+                .pop_front()
+                .into_iter()
+                .for_each(|operation| self.outbox.push(operation));
+        }
+        if let Some(direct) = &mut self.direct {
+            direct.advance(&mut local.requests)?;
+        }
+        if self.owes_adds_stopped && !self.direct.as_ref().is_some_and(Direct::is_adding) {
+            self.owes_adds_stopped = false;
+            self.outbox.tell(Record::AddsStopped);
+        }
+        Ok(())
+    }
+
+    /// Gives up the direct link, unless an add is on it whose outcome may yet be learnt.
+    pub fn retire_link(&mut self, cause: &Error, local: &mut Local) {
+        if self
+            .direct
+            .as_ref()
+            .is_some_and(|direct| direct.is_up() && !direct.is_adding())
+        {
+            self.fence(cause, local);
+        }
+    }
+
+    fn fence(&mut self, cause: &Error, local: &mut Local) {
+        if let Some(direct) = self.direct.take() {
+            local.log.emit(Event::GinLinkLost {
+                peer: &self.name,
+                error: cause,
+            });
+            self.fenced = Some(direct.fence(&mut local.requests));
+            self.outbox.tell(Record::Fence);
+        }
+    }
+
+    /// Both ends of the link are gone: what was on it goes first over the comms.
+    fn repeat_fenced(&mut self) -> Result<()> {
+        for operation in self.fenced.take().into_iter().flatten().rev() {
+            if matches!(operation.work, Work::Signal { at, .. } if self.windows.contains_key(&at.window))
+            {
+                return Err(Error::remote(
+                    "the link failed under an atomic add, so a signal may or may not have arrived; \
+                     RUSTNET_GIN_SIGNALS=target makes signals survive this",
+                ));
+            }
+            self.queue.push_front(operation);
+        }
+        Ok(())
+    }
+
+    fn exchange(&mut self, local: &mut Local) -> Result<()> {
+        let Some((sender, receiver)) = &mut self.comms else {
+            return Ok(());
+        };
+        if self.send_failed.is_none() {
+            self.outbox.prepare(local, sender.bulk_sent())?;
+            let sent = sender.advance(&mut self.outbox, local);
+            self.send_failed = sent.err().map(|error| (Instant::now(), error));
+        }
+        match (receiver.fill(), &self.send_failed) {
+            (Ok(true), _) => {}
+            (Err(error), _) => self.lose(error, local),
+            (Ok(false), Some((since, error))) if since.elapsed() > GOODBYE => {
+                self.lose(error.clone(), local)
+            }
+            (Ok(false), _) => {}
+        }
+        while self.ending.is_none()
+            && let Some((_, receiver)) = &mut self.comms
+            && let Some((record, payload)) = receiver.peek()?
+        {
+            let len = payload.len();
+            let taken = match record {
+                Record::Put { to } => {
+                    // SAFETY: the payload is a slice.
+                    unsafe { Inbox::put(local, to, payload.as_ptr() as usize, len) }?
+                }
+                Record::Bulk { to, len } => self.inbox.expect(to, len as usize, receiver, local)?,
+                _ => {
+                    let payload = payload.to_vec();
+                    self.handle(record, &payload, local)?
+                }
+            };
+            match &mut self.comms {
+                Some((_, receiver)) if taken => receiver.consume(len),
+                _ => break,
+            }
+        }
+        Ok(())
+    }
+
+    /// What [`Self::exchange`] does, without a network in between.
+    fn deliver_here(&mut self, local: &mut Local) -> Result<()> {
+        self.outbox.prepare(local, 0)?;
+        while let Some(mut piece) = self.outbox.pop(local) {
+            let (address, len) = piece.payload.range();
+            let taken = match (piece.record, &piece.payload) {
+                (Record::Put { to } | Record::Bulk { to, .. }, _) => {
+                    let on_gpu = local
+                        .windows
+                        .find(to, len as u64)?
+                        .filter(|to| to.window().on_gpu);
+                    match (on_gpu, piece.payload) {
+                        (Some(to), Payload::Staged(block, _)) => {
+                            local.upload(block, &to)?;
+                            local.requests.finish(piece.request);
+                            continue;
+                        }
+                        (_, payload) => piece.payload = payload,
+                    }
+                    // SAFETY: the piece keeps its payload, which is complete in host memory.
+                    unsafe { Inbox::put(local, to, address, len) }?
+                }
+                (record, Payload::Bytes(bytes)) => self.handle(record, bytes, local)?,
+                (record, _) => self.handle(record, &[], local)?,
+            };
+            if !taken {
+                self.outbox.put_back(piece);
+                break;
+            }
+            local.requests.finish(piece.request);
+        }
+        Ok(())
+    }
+
+    /// Takes any record but a put. False means offer it again.
+    fn handle(&mut self, record: Record, payload: &[u8], local: &mut Local) -> Result<bool> {
+        match record {
+            Record::Put { .. } | Record::Bulk { .. } => {
+                unreachable!("puts are stored by the caller")
+            }
+            Record::Get { .. } | Record::Got { .. } => return Ok(self.inbox.queue(record)),
+            Record::Signal { .. } => {
+                // A rank sends these only once its adds are over.
+                self.it_adds = false;
+                return Ok(self.inbox.queue(record));
+            }
+            Record::Register { window, advert } => {
+                if Some(window) != self.registered.checked_add(1) {
+                    return Err(Error::remote("it registered a window out of turn"));
+                }
+                self.registered = window;
+                self.windows.insert(window, advert);
+            }
+            Record::Deregister { window } => drop(self.windows.remove(&window)),
+            Record::Link { .. } if payload.is_empty() => self.direct = None,
+            Record::Link { accepts_adds } => {
+                self.we_add &= accepts_adds;
+                match self.direct.as_mut().map(|direct| direct.join(payload)) {
+                    Some(Ok(())) => self.outbox.tell(Record::Connected),
+                    Some(Err(error)) => self.fence(&error, local),
+                    None => {}
+                }
+            }
+            Record::Connected => self.direct.iter_mut().for_each(Direct::prove),
+            Record::Fence => {
+                self.fence(&Error::remote("the peer gave it up"), local);
+                self.repeat_fenced()?;
+            }
+            Record::StopAdds => (self.we_add, self.owes_adds_stopped) = (false, true),
+            Record::AddsStopped => self.it_adds = false,
+            Record::Bye => self.ending = Some(Ending::Closed),
+            Record::Abort => {
+                let reason = escape(&String::from_utf8_lossy(payload));
+                return Err(Error::remote(format_args!("it failed: {reason}")));
+            }
+        }
+        Ok(true)
+    }
+
+    fn lose(&mut self, error: Error, local: &Local) {
+        local.log.emit(Event::GinPeerLost {
+            peer: &self.name,
+            error: &error,
+        });
+        self.ending = Some(Ending::Lost(error));
+    }
+
+    /// Settles what was meant for a peer that has left.
+    fn end(&mut self, local: &mut Local) -> Result<()> {
+        let (dropped, any_get) = self.discard(local);
+        match &self.ending {
+            Some(Ending::Lost(error)) if any_get || !dropped.is_empty() => Err(error.clone()),
+            _ if any_get => Err(Error::usage(
+                "it closed its communicator before a get was answered",
+            )),
+            _ => {
+                dropped
+                    .into_iter()
+                    .for_each(|request| local.requests.finish(Some(request)));
+                Ok(())
+            }
+        }
+    }
+
+    /// Ends all access to memory on this peer's behalf. Returns the unfinished requests, and
+    /// whether there was a get.
+    fn discard(&mut self, local: &mut Local) -> (Vec<super::Request>, bool) {
+        let mut dropped = Vec::new();
+        if let Some((sender, _)) = self.comms.take() {
+            dropped.extend(sender.into_requests());
+        }
+        let flight = self
+            .direct
+            .take()
+            .map(|direct| direct.fence(&mut local.requests));
+        let unfinished = flight.into_iter().chain(self.fenced.take()).flatten();
+        unfinished
+            .chain(self.queue.drain(..))
+            .for_each(|operation| self.outbox.push(operation));
+        self.inbox.clear();
+        let any_get = self.outbox.discard(local, &mut dropped);
+        (dropped, any_get)
+    }
+
+    /// Leaves at once, with `record` as the last word if the comm takes it without waiting.
+    pub fn hang_up(&mut self, record: Record, payload: &[u8], local: &mut Local) {
+        if let Some((sender, _)) = self.comms.as_mut().filter(|_| self.ending.is_none()) {
+            sender.last_word(record, payload);
+        }
+        self.discard(local);
+        self.ending.get_or_insert(Ending::Closed);
+    }
+}

@@ -1,0 +1,111 @@
+/* A stand-in for the CUDA driver's copy engines. A GPU address is a host address with bit 62 set,
+ * so the CPU cannot touch it. Each stream is a thread that dawdles at random, so that whatever
+ * depends on the order between streams, or on a copy being quick, goes wrong.
+ *
+ * It aborts on a call without a context, one that a graph capture would forbid, or a copy through
+ * memory that is not pinned. Calls that wait for kernels are not here at all. */
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define RULE(holds) ((holds) ? (void)0 : (fprintf(stderr, "broken rule: %s\n", #holds), abort()))
+#define GPU (1ull << 62)
+enum { RELAXED = 2, INVALID_VALUE = 1, NO_CONTEXT = 201, NOT_READY = 600, ILLEGAL_ADDRESS = 700, DEPTH = 4096 };
+
+struct stream {
+    pthread_mutex_t lock;
+    pthread_cond_t work;
+    struct copy { void *to; const void *from; size_t len; } copies[DEPTH];
+    _Atomic uint64_t started, finished;
+};
+struct event { struct stream *stream; uint64_t after; };
+
+/* For tests to read and set. */
+_Atomic int stand_in_uploads, stand_in_allocations, stand_in_held, stand_in_broken;
+
+static struct { char *start; size_t len; } pinned[64];
+static _Thread_local int depth, capture_mode;
+
+static void *engine(void *argument) {
+    struct stream *stream = argument;
+    unsigned seed = (uintptr_t)stream;
+    for (;; stream->finished++) {
+        pthread_mutex_lock(&stream->lock);
+        while (stream->finished == stream->started) pthread_cond_wait(&stream->work, &stream->lock);
+        struct copy copy = stream->copies[stream->finished % DEPTH];
+        pthread_mutex_unlock(&stream->lock);
+        while (stand_in_held || rand_r(&seed) % 4 == 0) usleep(200);
+        if (copy.len == 8 && ((uintptr_t)copy.to | (uintptr_t)copy.from) % 8 == 0)
+            *(_Atomic uint64_t *)copy.to = *(const _Atomic uint64_t *)copy.from;
+        else
+            memcpy(copy.to, copy.from, copy.len);
+    }
+    return NULL;
+}
+
+static int start(struct stream *stream, struct copy copy, const char *host, uint64_t gpu) {
+    int is_pinned = 0;
+    for (int i = 0; i < stand_in_allocations; i++)
+        is_pinned |= host >= pinned[i].start && host + copy.len <= pinned[i].start + pinned[i].len;
+    RULE(depth > 0 && stream && is_pinned && (gpu & GPU));
+    pthread_mutex_lock(&stream->lock);
+    RULE(stream->started - stream->finished < DEPTH);
+    stream->copies[stream->started++ % DEPTH] = copy;
+    pthread_cond_signal(&stream->work);
+    pthread_mutex_unlock(&stream->lock);
+    return 0;
+}
+
+int cuMemcpyHtoDAsync_v2(uint64_t to, const void *from, size_t len, struct stream *stream) {
+    stand_in_uploads++;
+    return start(stream, (struct copy){(void *)(to ^ GPU), from, len}, from, to);
+}
+
+int cuMemcpyDtoHAsync_v2(void *to, uint64_t from, size_t len, struct stream *stream) {
+    return start(stream, (struct copy){to, (void *)(from ^ GPU), len}, to, from);
+}
+
+int cuStreamCreateWithPriority(struct stream **stream, unsigned flags, int priority) {
+    RULE(depth > 0 && flags == 1 && priority == -5);
+    *stream = calloc(1, sizeof **stream);
+    pthread_mutex_init(&(*stream)->lock, NULL);
+    pthread_cond_init(&(*stream)->work, NULL);
+    pthread_t thread;
+    return pthread_create(&thread, NULL, engine, *stream);
+}
+
+int cuMemHostAlloc(void **start, size_t len, unsigned flags) {
+    RULE(depth > 0 && capture_mode == RELAXED && stand_in_allocations < 64);
+    *start = pinned[stand_in_allocations].start = aligned_alloc(4096, len);
+    pinned[stand_in_allocations].len = len;
+    stand_in_allocations++;
+    return 0;
+}
+
+int cuEventQuery(struct event *event) {
+    RULE(depth > 0 && capture_mode == RELAXED);
+    return stand_in_broken ? ILLEGAL_ADDRESS : event->stream->finished < event->after ? NOT_READY : 0;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int old = capture_mode;
+    capture_mode = *mode;
+    *mode = old;
+    return 0;
+}
+
+int cuEventCreate(struct event **event, unsigned flags) { return !(*event = calloc(1, sizeof **event)); }
+int cuEventRecord(struct event *event, struct stream *stream) { return *event = (struct event){stream, stream->started}, 0; }
+int cuGetErrorString(int code, const char **text) { return *text = "the stand-in says no", 0; }
+int cuPointerGetAttribute(int *ordinal, int what, uint64_t address) { return *ordinal = 0, address & GPU ? 0 : INVALID_VALUE; }
+int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
+int cuCtxGetDevice(int *device) { return *device = 0, depth ? 0 : NO_CONTEXT; }
+int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = pinned, 0; }
+int cuCtxCreate_v2(void **context, unsigned flags, int device) { return depth++, *context = pinned + 1, 0; }
+int cuCtxPushCurrent_v2(void *context) { return RULE(context), depth++, 0; }
+int cuCtxPopCurrent_v2(void **context) { return RULE(depth > 0), depth--, 0; }
+int cuCtxGetStreamPriorityRange(int *lowest, int *highest) { return *lowest = 0, *highest = -5, 0; }

@@ -1,0 +1,8 @@
+//! GIN over TCP, through the built library. `rustnet check` covers the contract on host memory.
+
+#[path = "../support/cc.rs"]
+mod cc;
+mod failures;
+mod gpu;
+mod staging;
+mod suite;

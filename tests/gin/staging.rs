@@ -1,0 +1,201 @@
+//! GPU windows, through pinned buffers and a stand-in for the CUDA driver.
+
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+use plugin_loader::gin::{AllToAll, NEVER_RESET, STRICT_ORDER, Signal};
+use plugin_loader::ranks::{self, Launch};
+use plugin_loader::{Buffer, Library, logger, wait};
+
+use crate::gpu;
+
+/// A variable of the stand-in.
+fn control(name: &str) -> Result<&'static AtomicI32> {
+    let library = Box::leak(Box::new(Library::open("libcuda.so.1".as_ref())?));
+    let address = library
+        .symbol(&format!("stand_in_{name}"))
+        .context("no such variable")?;
+    // SAFETY: it is an atomic int, and the library stays loaded.
+    Ok(unsafe { &*address.cast() })
+}
+
+#[test]
+fn signals_follow_their_data_wherever_each_window_is() -> Result<()> {
+    ranks::enter(|rank| {
+        const MOST: usize = (6 << 20) + 1;
+        let group = gpu::join(rank)?;
+        // Bits 0 to 2 put the source, the destination and the signals on the GPU.
+        for (places, never_reset) in [
+            (7, true),
+            (7, false),
+            (1, false),
+            (2, false),
+            (3, false),
+            (4, false),
+            (6, true),
+        ] {
+            let mut on_gpu = (0..3).map(|bit| places >> bit & 1 == 1);
+            let mut exchange = AllToAll::with(&group, MOST, |len, flags| {
+                let flags = if never_reset && flags != 0 {
+                    flags | NEVER_RESET
+                } else {
+                    flags
+                };
+                match on_gpu.next() {
+                    Some(true) => gpu::window(&group, len, flags),
+                    _ => group.window(len, flags),
+                }
+            })?;
+            exchange.reset = !never_reset;
+            for len in [
+                8,
+                0,
+                16 << 10,
+                100_000,
+                if places == 7 { MOST } else { 600_000 },
+                1,
+                1000,
+                16_390,
+            ] {
+                exchange
+                    .round(&group, len)
+                    .with_context(|| format!("windows {places:03b}"))?;
+            }
+            group.meet(rank)?;
+            for window in exchange.windows() {
+                group.deregister(window)?;
+            }
+        }
+        group.close([])
+    });
+    gpu::run(Launch::this_test(3))
+}
+
+#[test]
+fn gets_are_on_the_gpu_when_they_are_done() -> Result<()> {
+    ranks::enter(|rank| {
+        const MOST: usize = 3 << 20;
+        let group = gpu::join(rank)?;
+        let (source, target) = (gpu::window(&group, MOST, 0)?, gpu::window(&group, MOST, 0)?);
+        source.buffer.fill(.., rank.index() as u64);
+        group.meet(rank)?;
+        for (len, peer) in [8, 5000, 100_000, MOST]
+            .into_iter()
+            .flat_map(|len| [(len, 0), (len, 1)])
+        {
+            group.finish([group.get((0, peer), (&source, 0), (&target, 0), len)?])?;
+            target.buffer.verify(..len, peer as u64)?;
+        }
+        group.meet(rank)
+    });
+    gpu::run(Launch::this_test(2).env("RUSTNET_GIN_CONTEXT", "private"))
+}
+
+#[test]
+fn groups_that_share_words_lose_no_addition_and_allocate_once() -> Result<()> {
+    ranks::enter(|rank| {
+        const BURSTS: usize = 40;
+        let words = Buffer::new(16)?;
+        let groups = [gpu::join(rank)?, gpu::join(rank)?, gpu::join(rank)?];
+        let windows = groups
+            .iter()
+            .map(|group| gpu::register(group, words.clone(), STRICT_ORDER));
+        let windows = windows.collect::<Result<Vec<_>>>()?;
+        thread::scope(|scope| {
+            for (first, (group, window)) in groups.iter().zip(&windows).enumerate() {
+                scope.spawn(move || {
+                    // The groups go through the two words in different orders.
+                    let add = |turn: usize| {
+                        group.signal(
+                            (0, turn / 2 % 2),
+                            Signal::Add(window, (first + turn) % 2 * 8, 5),
+                        )
+                    };
+                    for _ in 0..BURSTS {
+                        group.finish((0..4).map(|turn| add(turn).unwrap())).unwrap();
+                    }
+                });
+            }
+        });
+        for offset in [0, 8] {
+            groups[0].await_word(
+                &windows[0],
+                offset,
+                5 * 2 * 3 * BURSTS as u64,
+                &mut Vec::new(),
+            )?;
+        }
+        ensure!(control("allocations")?.load(SeqCst) == 1);
+        rank.barrier()
+    });
+    gpu::run(Launch::this_test(2))
+}
+
+#[test]
+fn waiting_signals_are_merged_but_not_reordered() -> Result<()> {
+    ranks::enter(|rank| {
+        let group = gpu::join(rank)?;
+        let window = gpu::window(&group, 16, STRICT_ORDER)?;
+        let increment = |offset| group.signal((0, 0), Signal::Increment(&window, offset));
+        control("held")?.store(1, SeqCst);
+        (0..200).try_for_each(|_| group.finish([increment(0)?]))?;
+        control("held")?.store(0, SeqCst);
+        group.await_word(&window, 0, 200, &mut Vec::new())?;
+        ensure!(control("uploads")?.load(SeqCst) == 1);
+
+        let open = (0..200)
+            .map(|turn| increment(turn % 2 * 8))
+            .collect::<Result<Vec<_>>>()?;
+        group.finish(open)?;
+        wait(|| {
+            let (before, second, after) =
+                (window.word(0) - 200, window.word(8), window.word(0) - 200);
+            ensure!(
+                second <= after && before <= second + 1,
+                "{before}, {second}, {after}"
+            );
+            group.progress().map(|()| (second == 100).then_some(()))
+        })
+    });
+    gpu::run(Launch::this_test(1))
+}
+
+#[test]
+fn deregistration_waits_for_copies() -> Result<()> {
+    ranks::enter(|rank| {
+        let group = gpu::join(rank)?;
+        let (source, target) = (group.window(4096, 0)?, gpu::window(&group, 4096, 0)?);
+        source.buffer.fill(.., 1);
+        let held = control("held")?;
+        held.store(1, SeqCst);
+        group.finish([group.put((0, 0), (&source, 0), (&target, 0), 4096, None)?])?;
+        thread::spawn(|| {
+            thread::sleep(std::time::Duration::from_millis(200));
+            held.store(0, SeqCst);
+        });
+        group.deregister(target)?.verify(.., 1)
+    });
+    gpu::run(Launch::this_test(1))
+}
+
+#[test]
+fn a_failed_copy_at_the_target_is_an_error_on_both_ranks() -> Result<()> {
+    ranks::enter(|rank| {
+        let group = gpu::join(rank)?;
+        let window = gpu::window(&group, 4096, 0)?;
+        control("broken")?.store(rank.index() as i32, SeqCst);
+        rank.barrier()?;
+        let put = || group.put((0, 1), (&window, 0), (&window, 0), 8, None);
+        if rank.index() == 0 {
+            let _open = put()?;
+        }
+        wait(|| Ok(group.has_failed()?.then_some(())))?;
+        ensure!(put().is_err() && group.progress().is_err());
+        let warning = logger::last_warning().unwrap_or_default();
+        ensure!(warning.contains("the stand-in says no (700)"), "{warning}");
+        ensure!(rank.index() == 1 || warning.contains("rank 1"), "{warning}");
+        rank.barrier()
+    });
+    gpu::run(Launch::this_test(2))
+}
