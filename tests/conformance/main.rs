@@ -4,6 +4,7 @@
 mod bench;
 mod broken;
 mod command;
+mod kit;
 mod loader;
 mod select;
 mod suite;

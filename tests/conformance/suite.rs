@@ -11,3 +11,51 @@ fn the_built_in_socket_passes_everything_required() {
     assert_eq!(report.plugin, "Socket");
     report.assert_passed(&["group/", "devices/fused", "gin/"]);
 }
+
+/// The suite on our own library, over TCP.
+fn ours(words: &str, cores: &str) -> Report {
+    let _machine = machine();
+    let mut command = check(words);
+    command.env("RUSTNET_TRANSPORT", "tcp");
+    Report::of(command.env("RUSTNET_CORES", cores))
+}
+
+#[test]
+fn v12_passes_everything_with_a_pool() {
+    let report = ours("--time-scale 4 -j4 --skip scale/idle", "5");
+    assert_eq!((&*report.plugin, report.abi), ("rustnet", 12));
+    report.assert_passed(&[]);
+}
+
+#[test]
+fn v12_passes_everything_without_a_pool() {
+    ours("--quick --time-scale 4 -j6", "1").assert_passed(&[]);
+}
+
+#[test]
+fn every_older_table_passes() {
+    // GIN has tables of its own, and the rest are slow cases in which the version plays no part.
+    let skipped = "gin/,scale/idle,progress/late,progress/stopped,close/stopped";
+    for version in 6..=11 {
+        let report = ours(
+            &format!("--abi {version} --quick --time-scale 4 -j6 --skip {skipped}"),
+            "3",
+        );
+        assert_eq!(report.abi, version);
+        report.assert_passed(match version {
+            ..=8 => &["init/leftovers", "devices/fused"],
+            9 | 10 => &["init/leftovers"],
+            _ => &[],
+        });
+    }
+}
+
+/// Alone and unscaled, since `--time-scale` also raises the limit on idle CPU time.
+#[test]
+fn a_thousand_comms_each_way_cost_little() {
+    let report = ours("--only scale/comms,scale/idle", "5");
+    report.assert_passed(&[]);
+    for row in report.cases {
+        println!("{}: {}", row.name, row.detail);
+    }
+}
