@@ -11,6 +11,8 @@ mod gin;
 mod knobs;
 pub mod memory;
 #[doc(hidden)]
+pub mod metrics;
+#[doc(hidden)]
 pub mod net;
 mod plugin;
 mod progress;

@@ -27,6 +27,10 @@ enum Command {
     Env(commands::select::EnvArgs),
     /// Test any plugin against NCCL's rules, without a GPU
     Check(commands::check::Args),
+    /// Say whether a job would work on this host, and between hosts
+    Doctor(Box<commands::doctor::Args>),
+    /// Show what the jobs on this host are moving, and whom they are waiting for
+    Top(commands::top::Args),
     /// Print a completion script for a shell
     Completions(commands::completions::Args),
 }
@@ -42,6 +46,8 @@ fn main() -> ExitCode {
         Command::Run(args) => commands::select::run(&args),
         Command::Env(args) => commands::select::env(&args),
         Command::Check(args) => commands::check::run(&args),
+        Command::Doctor(args) => commands::doctor::run(&args),
+        Command::Top(args) => commands::top::run(&args),
         Command::Completions(args) => commands::completions::run(&args, Cli::command()),
     };
     result.unwrap_or_else(|error| {

@@ -3,11 +3,12 @@
 use std::any::Any;
 use std::ffi::{CStr, CString, c_int, c_ulong};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex};
 
 use super::sys::{self, ncclDebugLogger_t, ncclResult_t};
 use crate::events::{Event, Labels, Level, Log};
 use crate::settings::Environment;
+pub use crate::sys::lock;
 use crate::{Error, ErrorKind, Result};
 
 /// The name and the logger of the latest `init`.
@@ -81,11 +82,6 @@ pub fn null(name: &str) -> Error {
 #[inline]
 pub fn unsigned(value: impl TryInto<usize>, name: &str) -> Result<usize> {
     (value.try_into()).map_err(|_| invalid(format_args!("`{name}` is negative")))
-}
-
-/// Locks `mutex`, even after a panic that was stopped here.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The log of a communicator whose `init` gave `logger`, which also becomes the latest.

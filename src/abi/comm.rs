@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::{array, ptr, slice};
+use std::{ptr, slice};
 
 use super::boundary::{call, call_with, invalid, null, store, unsigned};
 use super::profiler::Profiler;
@@ -11,11 +11,8 @@ use super::sys::{self, ncclProfilerCallback_t, ncclResult_t};
 use crate::Result;
 use crate::events::Log;
 use crate::memory::Region;
-use crate::net::{self, Buffer, RecvComm, SendComm};
+use crate::net::{self, Buffer, MAX_GROUP, RecvComm, SendComm};
 use crate::transport::Memory;
-
-/// The most buffers in one receive.
-pub(super) const MAX_RECVS: usize = 8;
 
 /// What NCCL's comm pointers point to. A request is that pointer, with its slot in the low byte.
 #[repr(align(256))]
@@ -23,6 +20,13 @@ pub(super) struct Comm {
     end: End,
     profiler: Profiler,
     log: Log,
+}
+
+/// What a comm needs to know of the NCCL that makes it.
+#[derive(Clone)]
+pub(super) struct Caller {
+    pub log: Log,
+    pub profiler: ncclProfilerCallback_t,
 }
 
 pub(super) enum End {
@@ -37,9 +41,13 @@ impl Size for usize {}
 
 impl Comm {
     /// Hands `end` over to NCCL, until its close call.
-    pub(super) fn export(end: End, log: &Log, profiler: ncclProfilerCallback_t) -> *mut c_void {
-        let (profiler, log) = (Profiler::new(profiler), log.clone());
-        Box::into_raw(Box::new(Self { end, profiler, log })).cast()
+    pub(super) fn export(end: End, caller: &Caller) -> *mut c_void {
+        let comm = Self {
+            end,
+            profiler: Profiler::new(caller.profiler),
+            log: caller.log.clone(),
+        };
+        Box::into_raw(Box::new(comm)).cast()
     }
 
     fn net(&self) -> &net::Comm {
@@ -114,21 +122,13 @@ unsafe fn optional(array: *mut *mut c_void, index: usize) -> *mut c_void {
 /// The number of buffers in a grouped call, once its arrays are known to be there.
 #[inline]
 fn group<S>(n: c_int, data: *mut *mut c_void, sizes: *mut S) -> Result<usize> {
-    if !(1..=MAX_RECVS as c_int).contains(&n) {
-        return Err(invalid(format_args!("{n} buffers, not 1 to {MAX_RECVS}")));
+    if !(1..=MAX_GROUP as c_int).contains(&n) {
+        return Err(invalid(format_args!("{n} buffers, not 1 to {MAX_GROUP}")));
     }
     if data.is_null() || sizes.is_null() {
         return Err(null("data` or `sizes"));
     }
     Ok(n as usize)
-}
-
-fn empty<'a>() -> Buffer<'a> {
-    Buffer {
-        address: 0,
-        len: 0,
-        region: None,
-    }
 }
 
 pub(super) unsafe extern "C" fn register<S: Size>(
@@ -229,13 +229,13 @@ pub(super) unsafe extern "C" fn irecv<S: Size>(
 ) -> ncclResult_t {
     // SAFETY: NCCL's contract. A stale request is never 1, and to err is only to be more careful.
     let marker = unsafe { optional(request, 0) }.addr();
-    let polled = marker == sys::NCCL_NET_OPTIONAL_RECV_COMPLETION as usize;
+    let marked = marker == sys::NCCL_NET_OPTIONAL_RECV_COMPLETION as usize;
     let body = |comm: &Comm| {
         let n = group(n, data, sizes)?;
         if tags.is_null() {
             return Err(null("tags"));
         }
-        let mut buffers: [_; MAX_RECVS] = array::from_fn(|_| (empty(), 0));
+        let mut buffers = [(Buffer::default(), 0); MAX_GROUP];
         // SAFETY: NCCL's contract: each array has `n` entries, and the buffers stay valid.
         unsafe {
             for (index, entry) in buffers[..n].iter_mut().enumerate() {
@@ -245,10 +245,10 @@ pub(super) unsafe extern "C" fn irecv<S: Size>(
             }
             // The mark came with v9, as did wide sizes.
             let (receiver, can_mark) = (comm.receiver()?, size_of::<S>() > size_of::<c_int>());
-            let polled = polled || receiver.may_be_polled(&buffers[..n], can_mark);
+            let polled = marked || receiver.may_be_polled(&buffers[..n], can_mark);
             Ok(receiver.irecv(&buffers[..n], polled)?.map(|slot| {
                 for (index, (buffer, _)) in buffers[..n].iter().enumerate() {
-                    let event = usize::from(slot) * MAX_RECVS + index;
+                    let event = usize::from(slot) * MAX_GROUP + index;
                     (comm.profiler).start(event, optional(parents, index), true, buffer.len);
                 }
                 comm.request(slot)
@@ -269,7 +269,7 @@ pub(super) unsafe extern "C" fn iflush(
 ) -> ncclResult_t {
     let body = |comm: &Comm| {
         let n = group(n, data, sizes)?;
-        let mut buffers: [_; MAX_RECVS] = array::from_fn(|_| empty());
+        let mut buffers = [Buffer::default(); MAX_GROUP];
         // SAFETY: NCCL's contract: each array has `n` entries, and the buffers stay valid.
         unsafe {
             for (index, entry) in buffers[..n].iter_mut().enumerate() {
@@ -294,7 +294,7 @@ pub(super) unsafe extern "C" fn test(
 ) -> ncclResult_t {
     let slot = request.addr() as u8;
     let body = |comm: &Comm| {
-        let mut lens = [0; MAX_RECVS];
+        let mut lens = [0; MAX_GROUP];
         let (first_event, n) = match &comm.end {
             End::Send(sender) => {
                 let sent = sender.test(slot)?;
@@ -302,7 +302,7 @@ pub(super) unsafe extern "C" fn test(
                 (usize::from(slot), sent.map(|_| 1))
             }
             End::Recv(receiver) => (
-                usize::from(slot) * MAX_RECVS,
+                usize::from(slot) * MAX_GROUP,
                 receiver.test(slot, &mut lens)?,
             ),
         };

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::boundary::{self, call, call_with, invalid, lock, null, store, unsigned};
-use super::comm::{Comm, End};
+use super::comm::{Caller, Comm, End};
 use super::state::{self, Instance};
 use super::sys::{self, ncclDebugLogger_t, ncclProfilerCallback_t, ncclResult_t};
 use super::tuner::Carried;
@@ -27,17 +27,31 @@ static LISTENERS: Mutex<BTreeMap<usize, Arc<Listener>>> = Mutex::new(BTreeMap::n
 /// What NCCL's `ctx` points to.
 pub(super) struct Context {
     net: net::Context,
-    log: Log,
-    profiler: ncclProfilerCallback_t,
+    caller: Caller,
     _carried: Option<Carried>,
     /// Last, so that it outlives `net`.
     instance: Instance,
 }
 
+impl Context {
+    fn new(
+        instance: Instance,
+        log: Log,
+        profiler: ncclProfilerCallback_t,
+        class: Option<u8>,
+    ) -> Self {
+        Self {
+            net: net::Context::new(&instance.host, log.clone(), class),
+            caller: Caller { log, profiler },
+            _carried: None,
+            instance,
+        }
+    }
+}
+
 struct Listener {
     net: net::Listener,
-    log: Log,
-    profiler: ncclProfilerCallback_t,
+    caller: Caller,
     /// The address of its context.
     context: usize,
 }
@@ -69,12 +83,10 @@ pub(super) unsafe extern "C" fn init<P: Plugin>(
         cleared?;
         // SAFETY: NCCL's contract.
         let class = unsafe { traffic_class::<P>(config) }?;
+        let log = instance.log.clone();
         let context = Box::new(Context {
-            net: net::Context::new(&instance.host, instance.log.clone(), class),
-            log: instance.log.clone(),
-            profiler,
             _carried: Some(Carried::new(communicator)),
-            instance,
+            ..Context::new(instance, log, profiler, class)
         });
         // SAFETY: NCCL's contract.
         unsafe { store(ctx, "ctx", Box::into_raw(context).cast()) }
@@ -87,13 +99,8 @@ pub(super) unsafe extern "C" fn init_legacy<P: Plugin>(logger: ncclDebugLogger_t
         let mut legacy = lock(&LEGACY);
         if legacy.is_none_or(|context| !Arc::ptr_eq(&context.instance.host, &instance.host)) {
             let log = boundary::latest_log().clone();
-            *legacy = Some(Box::leak(Box::new(Context {
-                net: net::Context::new(&instance.host, log.clone(), P::traffic_class(None)),
-                log,
-                profiler: None,
-                _carried: None,
-                instance,
-            })));
+            let context = Context::new(instance, log, None, P::traffic_class(None));
+            *legacy = Some(Box::leak(Box::new(context)));
         }
         Ok(())
     })
@@ -132,11 +139,11 @@ unsafe fn make(
 ) -> ncclResult_t {
     // SAFETY: NCCL's contract.
     let context = unsafe { ctx.cast::<Context>().as_ref() };
-    call_with(context.map(|context| &context.log), name, || {
+    call_with(context.map(|context| &context.caller.log), name, || {
         // SAFETY: NCCL's contract.
         unsafe { store(out, "comm", ptr::null_mut()) }?;
         let context = context.ok_or_else(|| Error::usage("no context: `init` comes first"))?;
-        let _guard = context.log.enter();
+        let _guard = context.caller.log.enter();
         // SAFETY: NCCL's contract.
         unsafe { store(out, "comm", body(context)?) }
     })
@@ -155,8 +162,7 @@ pub(super) unsafe extern "C" fn listen(
         unsafe { store(handle.cast::<Handle>(), "handle", bytes) }?;
         let listener = Listener {
             net,
-            log: context.log.clone(),
-            profiler: context.profiler,
+            caller: context.caller.clone(),
             context: ctx.addr(),
         };
         let number = NEXT.fetch_add(1, Ordering::Relaxed);
@@ -186,7 +192,7 @@ pub(super) unsafe fn connect(
             .net
             .connect(unsigned(dev, "dev")?, handle, options)?;
         Ok(made.map_or(ptr::null_mut(), |made| {
-            Comm::export(End::Send(made), &context.log, context.profiler)
+            Comm::export(End::Send(made), &context.caller)
         }))
     };
     // SAFETY: NCCL's contract.
@@ -198,15 +204,15 @@ pub(super) unsafe extern "C" fn accept(
     comm: *mut *mut c_void,
 ) -> ncclResult_t {
     let listener = lock(&LISTENERS).get(&listener.addr()).cloned();
-    call_with(listener.as_ref().map(|l| &l.log), "accept", || {
+    call_with(listener.as_ref().map(|l| &l.caller.log), "accept", || {
         // SAFETY: NCCL's contract.
         unsafe { store(comm, "comm", ptr::null_mut()) }?;
         let listener = (listener.as_ref()).ok_or_else(|| invalid("the listener is not open"))?;
-        let _guard = listener.log.enter();
+        let _guard = listener.caller.log.enter();
         let Some(made) = listener.net.accept()? else {
             return Ok(());
         };
-        let made = Comm::export(End::Recv(made), &listener.log, listener.profiler);
+        let made = Comm::export(End::Recv(made), &listener.caller);
         // SAFETY: NCCL's contract.
         unsafe { store(comm, "comm", made) }
     })

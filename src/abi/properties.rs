@@ -6,12 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Mutex;
 
 use super::boundary::{call, invalid, lock, null, store, unsigned};
-use super::comm::MAX_RECVS;
 use super::state;
 use super::sys::{self, ncclResult_t};
 use crate::Result;
 use crate::devices::Devices;
 use crate::events::Event;
+use crate::net::{MAX_GROUP, MAX_MESSAGE};
 
 /// The newest layout, from which the others are cut.
 pub fn v12(devices: &Devices, dev: c_int) -> Result<sys::ncclNetProperties_v12_t> {
@@ -39,11 +39,11 @@ pub fn v12(devices: &Devices, dev: c_int) -> Result<sys::ncclNetProperties_v12_t
         port: device.port,
         latency: device.latency,
         maxComms: 65536,
-        maxRecvs: MAX_RECVS as c_int,
+        maxRecvs: MAX_GROUP as c_int,
         netDeviceType: 0,
         netDeviceVersion: 0,
         vProps: parts,
-        maxP2pBytes: 1 << 30,
+        maxP2pBytes: MAX_MESSAGE,
         maxCollBytes: 1 << 29,
         maxMultiRequestSize: 1,
         railId: device.rail.unwrap_or(-1),

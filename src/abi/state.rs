@@ -9,7 +9,7 @@ use crate::devices::Devices;
 use crate::events::{Event, Log};
 use crate::net::Host;
 use crate::settings::{Environment, Settings};
-use crate::{Error, Plugin, Result};
+use crate::{Error, Plugin, Result, metrics};
 
 static STATE: Mutex<Option<State>> = Mutex::new(None);
 
@@ -18,6 +18,8 @@ struct State {
     /// The process that made `host`.
     pid: u32,
     instances: usize,
+    /// Runs while there are instances.
+    metrics: Option<metrics::Server>,
 }
 
 /// One successful `init`, of any table. Dropping it is its `finalize`.
@@ -61,6 +63,7 @@ fn start<'a, P: Plugin>(state: &'a mut Option<State>, log: &Log) -> Result<&'a m
             host: discover::<P>(env, log)?,
             pid: std::process::id(),
             instances: 0,
+            metrics: None,
         }),
     };
     let devices = state.host.devices();
@@ -75,6 +78,8 @@ fn start<'a, P: Plugin>(state: &'a mut Option<State>, log: &Log) -> Result<&'a m
         },
         devices: &devices.to_string(),
     });
+    let name = P::NAME.to_string_lossy().into();
+    state.metrics = metrics::Server::start(name, &state.host, log);
     Ok(state)
 }
 
@@ -91,8 +96,10 @@ impl Drop for Instance {
     fn drop(&mut self) {
         if let Some(state) = &mut *lock(&STATE)
             && Arc::ptr_eq(&state.host, &self.host)
+            && state.pid == std::process::id()
         {
             state.instances -= 1;
+            state.metrics.take_if(|_| state.instances == 0);
         }
     }
 }

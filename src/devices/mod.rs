@@ -3,10 +3,11 @@
 mod fusion;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use crate::events::{Event, Log};
 use crate::settings::{Settings, TransportChoice};
+use crate::sys::lock;
 use crate::transport::tcp::interfaces::{self, Interface};
 use crate::transport::{Device, Transport};
 use crate::{Error, ErrorKind, Plugin, Result};
@@ -108,12 +109,12 @@ impl Devices {
 
     /// How many devices there are, fused ones included.
     pub fn count(&self) -> usize {
-        self.list().shown
+        lock(&self.offered).shown
     }
 
     /// The device that NCCL calls `dev`.
     pub fn get(&self, dev: usize) -> Result<Arc<Offered>> {
-        let mut list = self.list();
+        let mut list = lock(&self.offered);
         let Some(offered) = list.devices.get(dev).cloned() else {
             let text = format!("there is no device {dev}, only {}", list.shown);
             return Err(Error::new(ErrorKind::InvalidArgument, text));
@@ -126,7 +127,7 @@ impl Devices {
 
     /// Appends a device made of the plain devices `parts`, unless that would not help.
     pub fn fuse(&self, parts: &[usize]) -> Result<usize> {
-        let mut list = self.list();
+        let mut list = lock(&self.offered);
         let fused = (self.fusion).fuse(&list.devices[..self.allowed.len()], parts)?;
         let dev = list.shown;
         list.devices.truncate(dev);
@@ -139,18 +140,17 @@ impl Devices {
     /// takes the count for plain devices and fuses anew. If not, it asks for one of the fused
     /// devices that it remembers, which brings them back.
     pub fn restart(&self) {
-        self.list().shown = self.allowed.len();
-    }
-
-    fn list(&self) -> MutexGuard<'_, List> {
-        self.offered.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.offered).shown = self.allowed.len();
     }
 }
 
 /// The plain devices, for the start-up line.
 impl fmt::Display for Devices {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (dev, offered) in self.list().devices[..self.allowed.len()].iter().enumerate() {
+        for (dev, offered) in lock(&self.offered).devices[..self.allowed.len()]
+            .iter()
+            .enumerate()
+        {
             let separator = if dev == 0 { "" } else { " " };
             write!(f, "{separator}[{dev}]{}", offered.device.name)?;
             if self.fabric.is_none() {

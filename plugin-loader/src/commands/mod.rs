@@ -3,5 +3,8 @@
 pub mod bench;
 pub mod check;
 pub mod completions;
+pub mod doctor;
 pub mod nccl;
 pub mod select;
+mod table;
+pub mod top;

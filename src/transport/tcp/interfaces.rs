@@ -49,6 +49,8 @@ pub struct Candidate {
     pub interface: Interface,
     /// Why it is not used.
     pub unused: Option<String>,
+    /// In Mbit/s, if the kernel knows it.
+    pub speed: Option<u32>,
     tunnel: bool,
 }
 
@@ -205,8 +207,10 @@ fn candidates(entries: &[Entry], ipv4: Option<bool>) -> Vec<Candidate> {
             Some("no address")
         };
         let (ip, prefix_len) = address(entry).unwrap_or((IpAddr::from([0; 4]), 0));
+        let (interface, speed) = describe(&entry.name, ip, prefix_len);
         candidates.push(Candidate {
-            interface: describe(&entry.name, ip, prefix_len),
+            interface,
+            speed,
             unused: unused.map(String::from),
             tunnel: entry.flags & libc::IFF_POINTOPOINT != 0,
         });
@@ -214,19 +218,21 @@ fn candidates(entries: &[Entry], ipv4: Option<bool>) -> Vec<Candidate> {
     candidates
 }
 
-fn describe(name: &str, ip: IpAddr, prefix_len: u8) -> Interface {
+/// The interface, and its speed if that is known.
+fn describe(name: &str, ip: IpAddr, prefix_len: u8) -> (Interface, Option<u32>) {
     let index = query(name, libc::SIOCGIFINDEX as _).unwrap_or(0);
     let mut device = Device::new(name, 0, UNKNOWN_SPEED);
+    let mut speed = None;
     let sysfs = Path::new("/sys/class/net").join(name);
     // After `unshare`, sysfs still shows the interfaces of the namespace that mounted it.
     if number(&sysfs.join("ifindex")) == Some(index) {
-        let speed = number(&sysfs.join("speed")).filter(|speed| *speed > 0);
+        speed = number(&sysfs.join("speed")).filter(|speed| *speed > 0);
         device.speed = speed.unwrap_or(UNKNOWN_SPEED);
         device.pci_path = pci_function(&sysfs);
         device.numa_node =
             (device.pci_path.as_ref()).and_then(|pci| number(&pci.join("numa_node")));
     }
-    Interface {
+    let interface = Interface {
         name: name.into(),
         index,
         address: match ip {
@@ -236,7 +242,8 @@ fn describe(name: &str, ip: IpAddr, prefix_len: u8) -> Interface {
         prefix_len,
         mtu: query(name, libc::SIOCGIFMTU as _).unwrap_or(0),
         device,
-    }
+    };
+    (interface, speed)
 }
 
 /// The number in a sysfs file; `None` also for the -1 that means unknown.

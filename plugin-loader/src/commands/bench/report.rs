@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::exchange::{Sample, Turn};
 use super::pair::Pair;
 use super::plan::{Host, Measure, Options, Plan};
+use crate::commands::table::table;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -207,13 +208,7 @@ impl fmt::Display for Report {
                 let cells = row.figures.iter().enumerate().map(|(at, f)| cell(f, at));
                 lines.push([size].into_iter().chain(cells).collect());
             }
-            let width = |at: usize| lines.iter().map(|line| line[at].chars().count()).max();
-            for line in &lines {
-                let padded = line.iter().enumerate();
-                let padded =
-                    padded.map(|(at, text)| format!("{text:w$}  ", w = width(at).unwrap_or(0)));
-                writeln!(f, "{}", padded.collect::<String>().trim_end())?;
-            }
+            f.write_str(&table("", lines))?;
         }
         Ok(())
     }

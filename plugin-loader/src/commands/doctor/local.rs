@@ -1,0 +1,257 @@
+//! One host: its devices, limits and settings, and a trial start of the plugin.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use plugin_loader::net::Config;
+use plugin_loader::units::printable;
+use plugin_loader::{Plugin, Source, logger};
+use rustnet::settings::{Settings, TransportChoice};
+use rustnet::transport::tcp::interfaces;
+use rustnet::transport::verbs;
+use serde::{Deserialize, Serialize};
+
+use super::limits::Limits;
+use super::{Findings, Severity, nccl, settings};
+use crate::commands::table::{or_dash, table};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Host {
+    pub name: String,
+    pub version: String,
+    library: Option<PathBuf>,
+    pub transport: Kind,
+    pub encrypted: bool,
+    pub devices: Vec<Device>,
+    limits: Limits,
+    pub nccl: Option<nccl::Nccl>,
+    settings: Vec<settings::Row>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Tcp,
+    Rdma,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Rdma => "rdma",
+        }
+    }
+}
+
+/// An interface or an RDMA port.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Device {
+    pub name: String,
+    pub kind: Kind,
+    address: Option<String>,
+    /// In Mbit/s, as NCCL is told.
+    speed: Option<u32>,
+    pub mtu: Option<u32>,
+    numa_node: Option<u32>,
+    /// Why it would not be used.
+    pub unused: Option<String>,
+}
+
+pub fn examine(libnccl: Option<&Path>) -> (Host, Findings) {
+    let mut findings = Findings::default();
+    let env = settings::load();
+    let (settings, rows) = settings::examine(&env, &mut findings);
+    let mut devices = interfaces(&settings, &mut findings);
+    let ports = rdma_ports(&settings, &mut findings);
+    let rdma = ports.iter().any(|port| port.unused.is_none());
+    devices.extend(ports);
+    let transport = if rdma { Kind::Rdma } else { Kind::Tcp };
+    compare_speeds(&devices, transport, &mut findings);
+    let limits = Limits::read();
+    limits.judge(&settings, rdma, &mut findings);
+
+    let library = Source::own();
+    match &library {
+        Err(error) => findings.problem(error, "install the library beside this command"),
+        // Otherwise it would only fail for a reason that is known.
+        Ok(library) if findings.would_work() => {
+            if let Err(error) = try_start(library) {
+                let reason = logger::last_warning().unwrap_or(format!("{error:#}"));
+                let what = format!("the plugin does not start: {reason}");
+                findings.problem(what, "remove that cause, and run this again");
+            }
+        }
+        Ok(_) => {}
+    }
+    let name = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    let host = Host {
+        name: name.trim().into(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        library: library.ok().map(|library| library.path().into()),
+        transport,
+        encrypted: settings.encrypted(),
+        devices,
+        limits,
+        nccl: nccl::examine(libnccl, &env, &mut findings),
+        settings: rows,
+    };
+    (host, findings)
+}
+
+/// Starts the real library and listens on each device. Nothing is sent.
+fn try_start(library: &Source) -> Result<()> {
+    let plugin = Plugin::load(library, None)?;
+    let context = plugin.init_with(Config::default())?;
+    (0..plugin.devices()?).try_for_each(|device| context.listen(device).map(drop))
+}
+
+fn interfaces(settings: &Settings, findings: &mut Findings) -> Vec<Device> {
+    let candidates = match interfaces::survey(&settings.env) {
+        Ok(candidates) => candidates,
+        Err(error) => {
+            findings.problem(error, "correct or unset it");
+            return Vec::new();
+        }
+    };
+    let used = || candidates.iter().filter(|c| c.unused.is_none());
+    let fix = "bring up the interface that leads to the other hosts, give it an address, and see \
+               that NCCL_SOCKET_IFNAME, if set, allows it";
+    if used().count() == 0 {
+        findings.problem("no network interface can be used", fix);
+    } else if used().all(|c| c.interface.address.ip().is_loopback()) {
+        findings.warning("only loopback is used, so jobs cannot span hosts", fix);
+    }
+    let devices = candidates.into_iter().map(|candidate| {
+        let interface = candidate.interface;
+        let address = Some(interface.address.ip()).filter(|ip| !ip.is_unspecified());
+        Device {
+            kind: Kind::Tcp,
+            address: address.map(|ip| format!("{ip}/{}", interface.prefix_len)),
+            speed: candidate.speed,
+            mtu: Some(interface.mtu),
+            numa_node: interface.device.numa_node,
+            unused: candidate.unused,
+            name: interface.name,
+        }
+    });
+    devices.collect()
+}
+
+fn rdma_ports(settings: &Settings, findings: &mut Findings) -> Vec<Device> {
+    let required = settings.transport == TransportChoice::Rdma;
+    let severity = if required {
+        Severity::Problem
+    } else {
+        Severity::Warning
+    };
+    let ports = match verbs::survey(&settings.env) {
+        Ok(ports) => ports,
+        Err(error) => {
+            findings.add(
+                severity,
+                format!("RDMA cannot be used: {error}"),
+                "correct that",
+            );
+            return Vec::new();
+        }
+    };
+    let disabled = settings.env.switch("NCCL_IB_DISABLE").ok().flatten() == Some(true);
+    let veto = match settings.transport {
+        TransportChoice::Tcp => Some("RUSTNET_TRANSPORT is tcp"),
+        TransportChoice::Auto if settings.encrypted() => {
+            Some("it is not encrypted, and there is a key")
+        }
+        _ => None,
+    };
+    let ports = ports.into_iter().map(|port| Device {
+        name: port.name,
+        kind: Kind::Rdma,
+        address: Some(port.address).filter(|address| !address.is_empty()),
+        speed: port.speed,
+        mtu: port.mtu,
+        numa_node: port.numa_node,
+        unused: veto.map(String::from).or(port.unused),
+    });
+    let ports: Vec<_> = ports.collect();
+    let chosen = disabled || settings.transport == TransportChoice::Tcp;
+    if ports.iter().all(|port| port.unused.is_some()) && (required || !ports.is_empty() && !chosen)
+    {
+        let reason = ports.first().and_then(|port| port.unused.as_deref());
+        let reason = reason.unwrap_or("this host shows no RDMA device");
+        let outcome = if required {
+            "RUSTNET_TRANSPORT=rdma forbids TCP"
+        } else {
+            "TCP would be used"
+        };
+        findings.add(
+            severity,
+            format!("{outcome}, and no RDMA port can be used: {reason}"),
+            "see the reason beside each port, or choose with RUSTNET_TRANSPORT",
+        );
+    }
+    ports
+}
+
+/// A management port among the fast ones sets the pace of every ring that crosses it.
+fn compare_speeds(devices: &[Device], transport: Kind, findings: &mut Findings) {
+    let offered = devices
+        .iter()
+        .filter(|d| d.kind == transport && d.unused.is_none());
+    let speeds: Vec<_> = offered.filter_map(|d| Some((d.speed?, &d.name))).collect();
+    if let (Some((slow, slowest)), Some((fast, fastest))) =
+        (speeds.iter().min(), speeds.iter().max())
+        && slow.saturating_mul(2) < *fast
+    {
+        let list = match transport {
+            Kind::Tcp => "NCCL_SOCKET_IFNAME",
+            Kind::Rdma => "NCCL_IB_HCA",
+        };
+        findings.warning(
+            format!("{slowest} ({slow} Mbit/s) is offered beside {fastest} ({fast} Mbit/s)"),
+            format!("unless it is meant as a spare, name only the fast devices in {list}"),
+        );
+    }
+}
+
+impl Host {
+    pub fn print(&self) {
+        let nccl = self.nccl.as_ref();
+        let nccl = nccl.map(|nccl| format!("{} at {}", nccl.version, nccl.path.display()));
+        let library = or_dash(self.library.as_deref().map(Path::display));
+        let encrypted = self.encrypted && self.transport == Kind::Tcp;
+        let encrypted = if encrypted { ", encrypted" } else { "" };
+        let summary = [
+            ("rustnet", format!("{} at {library}", self.version)),
+            ("NCCL", nccl.unwrap_or("not found".into())),
+            ("transport", format!("{}{encrypted}", self.transport.name())),
+        ];
+        let summary = summary.map(|(name, value)| [name.into(), value]);
+        let summary = table("  ", summary.into_iter().chain(self.limits.rows()));
+        println!("Host {}\n{summary}", printable(&self.name));
+
+        let head = ["DEVICE", "KIND", "ADDRESS", "SPEED", "MTU", "NUMA", "USED"].map(String::from);
+        let devices = self.devices.iter().map(|device| {
+            let gigabits = device.speed.map(|speed| f64::from(speed) / 1e3);
+            [
+                device.name.clone(),
+                device.kind.name().into(),
+                or_dash(device.address.as_ref()),
+                or_dash(gigabits.map(|speed| format!("{speed} Gbit/s"))),
+                or_dash(device.mtu),
+                or_dash(device.numa_node),
+                match &device.unused {
+                    Some(reason) => format!("no: {reason}"),
+                    None if device.kind == self.transport => "yes".into(),
+                    None => "for set-up and fall-back".into(),
+                },
+            ]
+        });
+        println!("{}", table("  ", [head].into_iter().chain(devices)));
+
+        let settings = self.settings.iter();
+        let settings = settings.map(|row| [&*row.name, &row.value, &row.source]);
+        let head = ["SETTING", "VALUE", "SOURCE"];
+        print!("{}", table("  ", [head].into_iter().chain(settings)));
+    }
+}

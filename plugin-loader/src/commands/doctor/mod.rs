@@ -1,0 +1,134 @@
+//! `rustnet doctor`: whether a job would work here, and between hosts.
+
+mod limits;
+mod local;
+mod matrix;
+mod nccl;
+mod probe;
+mod settings;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use plugin_loader::hosts::Meeting;
+use plugin_loader::ranks;
+use plugin_loader::units::printable;
+use serde::{Deserialize, Serialize};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exits with 1 if a job would fail, and with 0 if there are at most warnings.\n\
+                  Run it with the job's own environment, container and user. Under mpirun, srun \
+                  or torchrun,\nor with --listen and --connect, it also tries every pair of \
+                  devices between the hosts."
+)]
+pub struct Args {
+    /// The libnccl.so.2 that jobs use, or its directory [default: Python's, then the system's]
+    #[arg(long, value_name = "PATH")]
+    nccl: Option<PathBuf>,
+
+    /// Print one JSON document
+    #[arg(long)]
+    json: bool,
+
+    /// Between hosts: how long a pair of devices may stay silent
+    #[arg(long, value_name = "SECONDS", default_value_t = 3,
+          value_parser = clap::value_parser!(u64).range(1..=600))]
+    timeout: u64,
+
+    #[command(flatten)]
+    meeting: Meeting,
+}
+
+/// Something wrong, and what to do about it.
+#[derive(Clone, Serialize, Deserialize)]
+struct Finding {
+    severity: Severity,
+    what: String,
+    fix: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Severity {
+    /// A job would fail.
+    Problem,
+    /// A job would be slower, or less safe, than it could be.
+    Warning,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    fn add(&mut self, severity: Severity, what: impl ToString, fix: impl ToString) {
+        self.0.push(Finding {
+            severity,
+            what: what.to_string(),
+            fix: fix.to_string(),
+        });
+    }
+
+    fn problem(&mut self, what: impl ToString, fix: impl ToString) {
+        self.add(Severity::Problem, what, fix);
+    }
+
+    fn warning(&mut self, what: impl ToString, fix: impl ToString) {
+        self.add(Severity::Warning, what, fix);
+    }
+
+    fn would_work(&self) -> bool {
+        self.0.iter().all(|f| f.severity != Severity::Problem)
+    }
+}
+
+#[derive(Serialize)]
+struct Report {
+    would_work: bool,
+    findings: Findings,
+    hosts: Vec<local::Host>,
+    links: Vec<matrix::Link>,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    ranks::enter(probe::run);
+    let (host, mut findings) = local::examine(args.nccl.as_deref());
+    let (mut hosts, mut links, mut own, mut prints) = (vec![host], Vec::new(), 0, true);
+    if let Some(mut world) = args.meeting.join()? {
+        let timeout = Duration::from_secs(args.timeout);
+        let survey = matrix::survey(&mut world, hosts.remove(0), findings, timeout)?;
+        (hosts, links, findings, own) = (survey.hosts, survey.links, survey.findings, survey.own);
+        // Under a launcher all ranks share one terminal.
+        prints = world.rank() == 0 || args.meeting.connect.is_some();
+    }
+    findings.0.sort_by_key(|finding| finding.severity);
+    let report = Report {
+        would_work: findings.would_work(),
+        findings,
+        hosts,
+        links,
+    };
+    if prints && args.json {
+        println!("{}", serde_json::to_string_pretty(&report)?);
+    } else if prints {
+        report.hosts[own].print();
+        matrix::print(&report.hosts, &report.links);
+        print_verdict(&report);
+    }
+    Ok(ExitCode::from(u8::from(!report.would_work)))
+}
+
+fn print_verdict(report: &Report) {
+    for finding in &report.findings.0 {
+        let label = match finding.severity {
+            Severity::Problem => "PROBLEM",
+            Severity::Warning => "warning",
+        };
+        println!("\n{label}: {}", printable(&finding.what));
+        println!("    fix: {}", printable(&finding.fix));
+    }
+    let verdict = if report.would_work { "work" } else { "FAIL" };
+    println!("\nA job would {verdict}.");
+}

@@ -1,0 +1,33 @@
+//! A process's counters, and how operators get at them.
+//!
+//! Counting is the sessions' own work. This module only reads the result, when somebody asks.
+
+mod http;
+mod local;
+mod prometheus;
+mod server;
+
+use serde::{Deserialize, Serialize};
+
+pub use local::{Answer, Process, collect};
+pub use prometheus::prometheus;
+pub(crate) use server::Server;
+
+use crate::events::Labels;
+use crate::net::PeerReport;
+
+/// One process's counters at one moment.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Snapshot {
+    /// The plugin's name.
+    pub plugin: String,
+    /// The version of rustnet in it.
+    pub version: String,
+    /// The process id, in its own namespace.
+    pub pid: u32,
+    /// What its launcher calls it.
+    #[serde(flatten)]
+    pub labels: Labels,
+    /// One entry for each pair of a device and a peer's device.
+    pub peers: Vec<PeerReport>,
+}
