@@ -37,13 +37,7 @@ pub enum Answer {
 
 /// Asks the processes of this network namespace that `wanted` accepts the id of.
 pub fn collect(wanted: impl Fn(u32) -> bool + Sync) -> io::Result<Vec<Process>> {
-    let sockets = fs::read("/proc/net/unix")?;
-    let sockets = String::from_utf8_lossy(&sockets);
-    let names = sockets.lines().filter_map(|line| line.split_once(" @"));
-    let names = names
-        .map(|(_, name)| name)
-        .filter(|name| name.starts_with(PREFIX));
-    let names = Vec::from_iter(names.collect::<BTreeSet<_>>());
+    let names = names(PREFIX)?;
     let mut processes = Vec::new();
     // Side by side, so that stopped processes cost one wait and not one each.
     for names in names.chunks(64) {
@@ -55,6 +49,28 @@ pub fn collect(wanted: impl Fn(u32) -> bool + Sync) -> io::Result<Vec<Process>> 
     }
     processes.sort_by_key(|process| process.pid);
     Ok(processes)
+}
+
+/// The counters of a plugin that this very process has loaded.
+pub fn own() -> Option<Snapshot> {
+    let pid = std::process::id();
+    let names = names(&format!("{PREFIX}{pid}-")).ok()?;
+    names
+        .iter()
+        .find_map(|name| match ask(name, |found| found == pid)?.answer {
+            Answer::Counters(snapshot) => Some(snapshot),
+            _ => None,
+        })
+}
+
+fn names(prefix: &str) -> io::Result<Vec<String>> {
+    let sockets = fs::read("/proc/net/unix")?;
+    let sockets = String::from_utf8_lossy(&sockets);
+    let names = sockets
+        .lines()
+        .filter_map(|line| Some(line.split_once(" @")?.1));
+    let names: BTreeSet<_> = names.filter(|name| name.starts_with(prefix)).collect();
+    Ok(names.into_iter().map(String::from).collect())
 }
 
 /// `None` if the process has ended, or is not wanted.

@@ -94,7 +94,6 @@ fn the_exit_status_says_whether_a_job_would_work() {
 }
 
 /// Hosts `a` and `b`, with `rails` links between them: eth1 on 192.0.2.16/28, and so on.
-/// In `then`, `drop MATCH` makes both drop such packets.
 fn two_hosts(rails: usize, then: &str) -> Network {
     Network::new(&format!(
         r#"mount -t tmpfs none /run; ip netns add a; ip netns add b
@@ -108,13 +107,6 @@ fn two_hosts(rails: usize, then: &str) -> Network {
             done
         done
         for host in a b; do ip -n $host link set lo up; done
-        drop() {{
-            for host in a b; do
-                ip netns exec $host nft "add table inet t
-                    add chain inet t c {{ type filter hook input priority 0; }}
-                    add rule inet t c $* drop"
-            done
-        }}
         {then}"#
     ))
 }
@@ -128,18 +120,17 @@ fn between(hosts: &Network, options: [&str; 2]) -> [(i32, String); 2] {
 }
 
 #[test]
-fn unreachable_pairs_a_slow_link_and_an_mtu_mismatch_stand_out() {
+fn crossed_rails_a_slow_link_and_an_mtu_mismatch_stand_out() {
     let hosts = two_hosts(
         2,
         "ip -n b link set eth1 mtu 9000
         tc -n a qdisc add dev eth2 root tbf rate 20mbit burst 32k latency 20ms
-        drop ip saddr 192.0.2.16/28 ip daddr 192.0.2.32/28
-        drop ip saddr 192.0.2.32/28 ip daddr 192.0.2.16/28",
+        for host in a b; do ip netns exec $host sysctl -qw net.ipv4.conf.all.arp_ignore=1; done",
     );
     let [(code, text), (other, json)] = between(&hosts, ["", "--json"]);
     assert_eq!((code, other), (0, 0), "{text}");
-    assert_line(&text, &["eth1", "B/s", "UNREACHABLE"]);
-    assert_line(&text, &["eth2", "UNREACHABLE", "MB/s SLOW"]);
+    assert_line(&text, &["eth1", "B/s", "routed another way"]);
+    assert_line(&text, &["eth2", "routed another way", "MB/s SLOW"]);
     assert_line(&text, &["eth1 has MTU 1500", "eth1 has 9000"]);
 
     let report: Value = serde_json::from_str(&json).unwrap();
@@ -147,7 +138,8 @@ fn unreachable_pairs_a_slow_link_and_an_mtu_mismatch_stand_out() {
     assert_eq!(links.len(), 8);
     for link in links {
         let same_rail = link["from_device"] == link["to_device"];
-        assert_eq!(link["error"].is_null(), same_rail, "{link}");
+        assert_eq!(link["routed"], !same_rail, "{link}");
+        assert!(link["error"].is_null(), "{link}");
         if same_rail && link["from_device"] == "eth2" && link["from_host"] == 0 {
             assert!(link["bytes_per_second"].as_f64().unwrap() < 2.8e6, "{link}");
         }
@@ -156,7 +148,14 @@ fn unreachable_pairs_a_slow_link_and_an_mtu_mismatch_stand_out() {
 
 #[test]
 fn a_blocked_port_is_a_problem_that_names_it() {
-    let hosts = two_hosts(1, "drop tcp dport 7000");
+    let hosts = two_hosts(
+        1,
+        "for host in a b; do
+            ip netns exec $host nft 'add table inet t
+                add chain inet t c { type filter hook input priority 0; }
+                add rule inet t c tcp dport 7000 drop'
+        done",
+    );
     let [(code, text), (other, _)] = run([("a", "--listen"), ("b", "--connect 192.0.2.17")].map(
         |(host, role)| {
             let prefix = format!("ip netns exec {host} env RUSTNET_PORT_RANGE=7000");
@@ -169,4 +168,5 @@ fn a_blocked_port_is_a_problem_that_names_it() {
         &["PROBLEM", "cannot exchange data", "192.0.2.18:7000"],
     );
     assert_line(&text, &["fix", "firewall"]);
+    assert_line(&text, &["eth1", "UNREACHABLE"]);
 }

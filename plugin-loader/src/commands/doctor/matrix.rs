@@ -16,6 +16,9 @@ use crate::commands::table::{rate, table, time};
 /// With more hosts than this, only the matrices that show something are printed.
 const FEW_HOSTS: usize = 4;
 
+const UNREACHABLE: &str = "if the two should reach each other, check the routes, and open the \
+    firewall for RUSTNET_PORT_RANGE both ways; otherwise leave one out with NCCL_SOCKET_IFNAME";
+
 /// One direction between two devices.
 #[derive(Serialize)]
 pub struct Link {
@@ -28,6 +31,8 @@ pub struct Link {
     latency_seconds: Option<f64>,
     bytes_per_second: Option<f64>,
     slow: bool,
+    /// The figures are those of whichever device the kernel chose.
+    routed: bool,
     error: Option<String>,
 }
 
@@ -149,10 +154,7 @@ fn record(
             "if the two should reach each other, check the cabling, the GIDs' subnets, and that UDP \
              port 4791 passes; otherwise leave one out with NCCL_IB_HCA"
         }
-        (None, _) => {
-            "if the two should reach each other, check the routes, and open the firewall for \
-             RUSTNET_PORT_RANGE both ways; otherwise leave one out with NCCL_SOCKET_IFNAME"
-        }
+        (None, _) => UNREACHABLE,
     };
     let Some(devices) = devices else {
         if let Some(error) = error {
@@ -165,9 +167,18 @@ fn record(
     if let Some(error) = &error {
         findings.warning(format!("{a} and {b} fail ({error})"), fix);
     }
+    let routed = seen.iter().any(|end| end.routed);
+    // Different rails often have no path between them, but namesakes should.
+    if routed && devices[0].name == devices[1].name {
+        findings.warning(
+            format!("{a} and {b} do not reach each other directly"),
+            UNREACHABLE,
+        );
+    }
     if let [Some(first), Some(second)] = devices.map(|device| device.mtu)
         && first != second
         && seen[0].latency.is_some()
+        && !routed
     {
         let what = format!("{a} has MTU {first}, and {b} has {second}");
         findings.warning(what, "give both the same, with `ip link set DEVICE mtu N`");
@@ -181,6 +192,7 @@ fn record(
         latency_seconds: seen[0].latency,
         bytes_per_second: seen[to].bandwidth,
         slow: false,
+        routed,
         error: error.clone().filter(|_| seen[to].bandwidth.is_none()),
     }));
 }
@@ -222,13 +234,14 @@ fn compare(hosts: &[Host], findings: &mut Findings) {
 /// Marks the links that have under half the median bandwidth of their kind.
 fn mark_slow(hosts: &[Host], links: &mut [Link], findings: &mut Findings) {
     for kind in [Kind::Tcp, Kind::Rdma] {
-        let alike = links.iter().filter(|link| link.kind == kind);
+        let counts = |link: &Link| link.kind == kind && !link.routed;
+        let alike = links.iter().filter(|link| counts(link));
         let mut rates: Vec<_> = alike.filter_map(|link| link.bytes_per_second).collect();
         rates.sort_by(f64::total_cmp);
         let Some(&median) = rates.get(rates.len() / 2) else {
             continue;
         };
-        for link in links.iter_mut().filter(|link| link.kind == kind) {
+        for link in links.iter_mut().filter(|link| counts(link)) {
             if let Some(own) = link.bytes_per_second.filter(|own| *own < median / 2.0) {
                 link.slow = true;
                 let (from, to) = (&hosts[link.from_host].name, &hosts[link.to_host].name);
@@ -282,6 +295,9 @@ fn cell(link: &Link) -> String {
     let Some(latency) = link.latency_seconds else {
         return "UNREACHABLE".into();
     };
+    if link.routed {
+        return "routed another way".into();
+    }
     let mark = if link.slow { " SLOW" } else { "" };
     let bandwidth = link.bytes_per_second.map_or("STALLED".into(), rate);
     format!("{}, {bandwidth}{mark}", time(latency))

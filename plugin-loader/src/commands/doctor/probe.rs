@@ -24,6 +24,8 @@ pub struct Seen {
     pub latency: Option<f64>,
     /// Towards this end, in bytes per second.
     pub bandwidth: Option<f64>,
+    /// Whether the device could not reach the peer, and the kernel's route was taken instead.
+    pub routed: bool,
     pub error: Option<String>,
 }
 
@@ -69,6 +71,7 @@ fn launch(part: &Part<'_>, leads: bool, timeout: Duration) -> Launch {
         .input((leads, timeout))
         .deadline(deadline(timeout))
         .env("RUSTNET_PEER_TIMEOUT", timeout.as_secs().to_string())
+        .env("RUSTNET_METRICS", "on")
         .env_remove("RUSTNET_METRICS_LISTEN");
     if env::var_os("NCCL_SOCKET_IFNAME").is_none() {
         launch = launch.env_remove("NCCL_SOCKET_IFNAME");
@@ -112,6 +115,12 @@ pub fn run(rank: &Rank) -> Result<Seen> {
             ends.stream_out()?;
         }
         seen.bandwidth = Some(ends.stream_in()?);
+        let peers = rustnet::metrics::own()
+            .map(|own| own.peers)
+            .unwrap_or_default();
+        seen.routed = peers
+            .iter()
+            .any(|peer| peer.route.starts_with("the kernel's route"));
         if !leads {
             ends.stream_out()?;
         }
