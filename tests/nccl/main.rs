@@ -147,7 +147,7 @@ fn a_hang_ends_at_the_time_out() {
     let mut command = host.command("--ranks 2 --only operations --timeout 1");
     assert_refused(
         command.env("STAND_IN_FAULT", "hang"),
-        &["still ran after 1s"],
+        &["was stuck after 1s"],
     );
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use plugin_loader::ranks::{Failure, Group, Launch};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -123,14 +123,16 @@ impl Job {
         if let Some(Err(fell_back)) = used {
             return fell_back;
         }
-        let Some(Failure { reason, .. }) = error.downcast_ref() else {
-            return error;
+        let mut failure = match error.downcast::<Failure>() {
+            Ok(failure) => failure,
+            Err(other) => return other,
         };
-        let reason = reason.replacen("rank 0", &format!("rank {}", self.first), 1);
-        anyhow!(
-            "{reason}{}",
-            log::quote(&text, &["NCCL WARN", "panicked at"])
-        )
+        // Under a launcher, the group's first rank is not the job's.
+        let first = format!("rank {}", self.first);
+        failure.reason = failure.reason.replacen("rank 0", &first, 1);
+        failure.reason += &log::quote(&text, &["NCCL WARN", "panicked at"]);
+        failure.output.clear();
+        failure.into()
     }
 
     fn log(&self) -> String {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use plugin_loader::hosts::World;
+use plugin_loader::ranks::{Failure, FailureKind};
 use plugin_loader::{Plugin, Source};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -145,8 +146,10 @@ fn survey(args: &Args, local_rank: usize) -> Result<(About, (String, [u8; 16]))>
 }
 
 fn agree<T>(world: &mut Option<World>, mine: Result<T>) -> Result<T> {
-    let verdict = mine.as_ref().map(drop).map_err(|e| anyhow!("{e:#}"));
-    gather(world, verdict).and(mine)
+    match mine {
+        Ok(value) => gather(world, Ok(())).map(|_| value),
+        Err(error) => Err(gather::<()>(world, Err(error)).expect_err("one process has failed")),
+    }
 }
 
 fn gather<T: Serialize + DeserializeOwned>(
@@ -156,12 +159,16 @@ fn gather<T: Serialize + DeserializeOwned>(
     let Some(world) = world else {
         return Ok(vec![mine?]);
     };
-    let all = world.all_gather(&mine.map_err(|error| format!("{error:#}")))?;
-    let reasons = all.iter().enumerate();
-    let reasons = reasons.filter_map(|(rank, value)| Some((rank, value.as_ref().err()?)));
+    let all = world.all_gather(&mine.map_err(|error| {
+        let failure = error.downcast_ref::<Failure>();
+        let hung = failure.is_some_and(|failure| failure.kind == FailureKind::Hang);
+        (hung, format!("{error:#}"))
+    }))?;
+    let errors = all.iter().enumerate();
+    let errors = errors.filter_map(|(rank, value)| Some((rank, value.as_ref().err()?)));
     // Ranks that only waited in vain are seldom the cause.
-    match reasons.min_by_key(|(_, reason)| reason.contains("still ran")) {
-        Some((rank, reason)) => Err(anyhow!("at rank {rank}: {reason}")),
+    match errors.min_by_key(|(_, (hung, _))| *hung) {
+        Some((rank, (_, reason))) => Err(anyhow!("at rank {rank}: {reason}")),
         None => Ok(all.into_iter().flatten().collect()),
     }
 }
