@@ -643,7 +643,9 @@ impl Mux {
         let Role::Send(sender) = &mut comm.role else {
             return Err(wrong_direction());
         };
-        match sender.collect(slot, self.link_busy, &mut self.common)? {
+        // The receiver may have closed on getting bytes that the link has not reported gone.
+        let link_busy = self.link_busy && comm.error.is_none();
+        match sender.collect(slot, link_busy, &mut self.common)? {
             None => comm.check().map(|()| None),
             done => Ok(done),
         }

@@ -155,7 +155,7 @@ impl Link for Sealed {
         if !self.outgoing.used.is_empty() {
             self.outgoing.used.start += self.link.send(&[IoSlice::new(self.outgoing.held())])?;
         }
-        Ok(self.outgoing.used.is_empty())
+        Ok(self.outgoing.used.is_empty() && self.link.flush()?)
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -21,8 +21,8 @@ enum State {
     Free,
     /// Done once a link has taken the control stream this far.
     Logged(u64),
-    /// Large, and waiting for its buffer.
-    Offered(Span),
+    /// Large, and waiting for its buffer. Its offer ends here in the control stream.
+    Offered(Span, u64),
     Moving(Transfer),
     Abandoned,
 }
@@ -163,7 +163,7 @@ impl Sender {
         });
         self.slots[usize::from(slot)] = Slot {
             size,
-            state: State::Offered(buffer.span()),
+            state: State::Offered(buffer.span(), common.out.end()),
         };
         match target {
             Some(target) => self.pair(slot, target, common)?,
@@ -268,7 +268,7 @@ impl Sender {
     fn pair(&mut self, slot: u8, target: Target, common: &mut Common) -> Result<()> {
         let Some(Slot {
             size,
-            state: state @ State::Offered(_),
+            state: state @ State::Offered(..),
         }) = self.slots.get_mut(usize::from(slot))
         else {
             return Err(violation(
@@ -278,13 +278,13 @@ impl Sender {
         if *size > target.capacity as usize {
             return Err(oversize(*size, target.capacity as usize));
         }
-        let State::Offered(source) = std::mem::take(state) else {
+        let State::Offered(source, offered) = std::mem::take(state) else {
             unreachable!()
         };
         if *size == 0 {
             // Its offer says it all.
             common.out.hurry();
-            *state = State::Logged(common.out.end());
+            *state = State::Logged(offered);
             return Ok(());
         }
         common.bulk.enqueue(self.id, slot, &source, &target);
@@ -460,7 +460,7 @@ impl Sender {
 
     pub fn uses(&self, region: &Region) -> bool {
         self.slots.iter().any(|slot| match &slot.state {
-            State::Offered(source) | State::Moving(Transfer { source, .. }) => {
+            State::Offered(source, _) | State::Moving(Transfer { source, .. }) => {
                 source.lies_in(region)
             }
             _ => false,
@@ -471,8 +471,11 @@ impl Sender {
     pub fn abandon(&mut self, common: &mut Common) -> bool {
         common.bulk.remove(|comm, _| comm == self.id);
         for slot in &mut self.slots {
-            if matches!(slot.state, State::Offered(_) | State::Moving(_)) {
-                slot.state = State::Abandoned;
+            match slot.state {
+                // A receiver may close as soon as it has it, which can be before a write completes.
+                State::Moving(Transfer { received: true, .. }) => slot.state = State::Logged(0),
+                State::Offered(..) | State::Moving(_) => slot.state = State::Abandoned,
+                _ => {}
             }
         }
         !std::mem::take(&mut self.moving).is_empty()
