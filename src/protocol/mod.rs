@@ -12,6 +12,8 @@ mod mux;
 mod receiver;
 mod sealed;
 mod sender;
+#[cfg(test)]
+mod simulation;
 mod stream;
 
 use std::fmt::Display;
