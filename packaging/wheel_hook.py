@@ -55,7 +55,10 @@ class Hook(BuildHookInterface):
         build_data["tag"] = f"py3-none-manylinux_{glibc}_{processor}"
         build_data["pure_python"] = False
         build_data["shared_scripts"] = {str(prefix / "bin/rustnet"): "rustnet"}
-        build_data["shared_data"] = {str(prefix / "lib"): "lib"}
+        build_data["shared_data"] = {
+            str(library): str(library.relative_to(prefix))
+            for library in prefix.glob("lib/**/*.so")
+        }
 
     def finalize(
         self, version: str, build_data: dict[str, Any], artifact_path: str
