@@ -9,7 +9,7 @@ use super::state;
 use super::sys::{self, ncclDebugLogger_t, ncclResult_t};
 use crate::Plugin;
 use crate::events::Event;
-use crate::tuner::Policy;
+use crate::tuner::{self, Policy};
 
 const TREE: usize = sys::NCCL_ALGO_TREE as usize;
 const RING: usize = sys::NCCL_ALGO_RING as usize;
@@ -110,14 +110,11 @@ unsafe extern "C" fn init<P: Plugin>(
             return Ok(());
         }
         let host = state::host()?;
-        let settings = host.settings();
-        if !settings.tuner {
+        let Some(policy) = Policy::in_force(host.settings()) else {
             return Ok(());
-        }
-        let policy = settings.tuning.giving_way(&settings.env);
+        };
         boundary::new_log(P::NAME, logger).emit(Event::Tuning {
-            ll_bytes: policy.ll_bytes,
-            channel_bytes: policy.channel_bytes,
+            policy: &tuner::describe(host.settings()),
         });
         let tuner = Box::new(Tuner { policy, ranks });
         // SAFETY: NCCL's contract.

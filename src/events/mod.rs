@@ -64,9 +64,10 @@ events! {
         => "dropped {count} stray connections so far, the last from {from}: {error}";
     Warn TurnedAway { from: std::net::SocketAddr, error: &'a Error } => "turned away {from}: {error}";
     Warn Degraded { error: &'a Error } => "carrying on, more slowly: {error}";
-    Start Tuning { ll_bytes: usize, channel_bytes: usize }
-        => "tuning collectives that lack LL128: RUSTNET_TUNER_LL={ll_bytes}, \
-            RUSTNET_TUNER_CHANNEL={channel_bytes}";
+    Start Tuning { policy: &'a str } => "tuning collectives that lack LL128: {policy}";
+    Warn TuningDiffers { peer: &'a str, theirs: &'a str, ours: &'a str }
+        => "collectives may hang: {peer} has {theirs}, and this rank has {ours}; give all ranks \
+            the same version, and the same RUSTNET_TUNER* and NCCL channel settings";
     Start Fused { name: &'a str, speed: u32 } => "fused {name}, {speed} Mbit/s";
     Start NotFused { error: &'a Error } => "{error}";
     Warn GinFailed { error: &'a Error } => "GIN has failed: {error}";

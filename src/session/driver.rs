@@ -16,7 +16,7 @@ use super::note::{About, MAX_LISTED, Note};
 use super::route::{self, Route};
 use super::{Directory, Ending, Session};
 use crate::devices::Offered;
-use crate::events::Labels;
+use crate::events::{Event, Labels};
 use crate::progress::Pool;
 use crate::protocol::liveness::Liveness;
 use crate::sys::Interest;
@@ -83,6 +83,7 @@ pub(super) fn introduce(directory: &Directory, device: &Offered) -> Note {
             .collect(),
         members: directory.interfaces_of(device).len(),
         fabric: fabric::offer(directory, device),
+        tuning: crate::tuner::describe(&directory.settings),
     })
 }
 
@@ -240,6 +241,11 @@ impl Driver {
                 (observed.host, observed.labels) = (short(&about.host), short(&about.labels));
                 (observed.pid, observed.address) =
                     (Some(about.pid), about.addresses.first().copied());
+                let ours = &crate::tuner::describe(&session.directory.settings);
+                if about.tuning != *ours {
+                    let (peer, theirs) = (&state.peer(), &short(&about.tuning));
+                    (session.scope).emit(Event::TuningDiffers { peer, theirs, ours });
+                }
                 self.members = about.members.clamp(1, about.addresses.len().max(1));
                 self.learn_addresses(about.addresses);
                 if let Some(route) = self.route {

@@ -53,6 +53,8 @@ pub struct About {
     /// How many belong to that device.
     pub members: usize,
     pub fabric: Option<FabricOffer>,
+    /// What its tuner does.
+    pub tuning: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

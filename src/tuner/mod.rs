@@ -5,7 +5,7 @@
 //! already agreed between the ranks. It must never follow from this host's devices, transport or
 //! cores: a peer's may differ.
 
-use crate::settings::Environment;
+use crate::settings::Settings;
 
 /// With any of these the user has chosen the channels.
 const CHANNEL_SETTINGS: [&str; 7] = [
@@ -42,13 +42,15 @@ impl Default for Policy {
 }
 
 impl Policy {
-    /// This policy, less what the user has chosen. `NCCL_PROTO` and `NCCL_ALGO` need no reading:
-    /// what they rule out is missing from the cost table.
-    pub(crate) fn giving_way(mut self, env: &Environment) -> Self {
-        if CHANNEL_SETTINGS.iter().any(|name| env.text(name).is_some()) {
-            self.channel_bytes = 0;
+    /// What `settings` ask for, less what the user has chosen in NCCL's own. `NCCL_PROTO` and
+    /// `NCCL_ALGO` need no reading: what they rule out is missing from the cost table.
+    pub(crate) fn in_force(settings: &Settings) -> Option<Self> {
+        let mut policy = settings.tuner.then_some(settings.tuning)?;
+        let is_set = |name: &&str| settings.env.text(name).is_some();
+        if CHANNEL_SETTINGS.iter().any(is_set) {
+            policy.channel_bytes = 0;
         }
-        self
+        Some(policy)
     }
 
     /// Whether a hop of `bytes` should use LL, or else Simple.
@@ -61,4 +63,12 @@ impl Policy {
         let filled = bytes.checked_div(self.channel_bytes)?.max(1);
         (filled <= FEW_CHANNELS).then_some(filled)
     }
+}
+
+/// The policy in force, as the settings that would give it. Peers compare theirs.
+pub fn describe(settings: &Settings) -> String {
+    Policy::in_force(settings).map_or("RUSTNET_TUNER=off".into(), |policy| {
+        let (ll, channel) = (policy.ll_bytes, policy.channel_bytes);
+        format!("RUSTNET_TUNER_LL={ll} RUSTNET_TUNER_CHANNEL={channel}")
+    })
 }

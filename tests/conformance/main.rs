@@ -8,7 +8,6 @@ mod kit;
 mod loader;
 mod select;
 mod suite;
-mod tuner;
 
 use std::env;
 use std::path::{Path, PathBuf};

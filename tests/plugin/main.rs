@@ -8,6 +8,7 @@ mod doctor;
 mod library;
 mod profiler;
 mod settings;
+mod tuner;
 
 use std::io::Read;
 use std::process::{Child, Command, Stdio};

@@ -4,10 +4,9 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result};
-use plugin_loader::logger::{LOGGER, Logger};
+use plugin_loader::logger::{self, LOGGER, Logger};
 use plugin_loader::net::Config;
 use plugin_loader::ranks::{self, Launch, Rank};
-use plugin_loader::{Plugin, Source};
 use serde::{Deserialize, Serialize};
 
 type Opaque = *mut c_void;
@@ -60,7 +59,7 @@ const TUNED: (Costs, i32) = (table([400.0, -1.0, -1.0], [100.0, -1.0, -1.0]), 2)
 
 /// Starts the communicator `OURS` on our network, and puts the questions as NCCL would.
 fn answer(rank: &Rank) -> Result<Vec<(Costs, i32)>> {
-    let plugin = Plugin::load(&Source::own()?, None)?;
+    let plugin = crate::plugin()?;
     let start = |id| {
         plugin.init_with(Config {
             id,
@@ -189,4 +188,20 @@ fn settings_move_the_thresholds_or_turn_it_off() {
         launch = launch.rank_env(rank, name, value);
     }
     assert_eq!(answers(launch, &[PLAIN]), cases.map(|case| [case.2]));
+}
+
+#[test]
+fn peers_whose_settings_differ_say_so() {
+    ranks::enter(|rank| {
+        let comms = rank.ring(&crate::plugin()?.init()?, 0)?;
+        let warning = plugin_loader::wait(|| Ok(logger::last_warning()))?;
+        rank.barrier()?;
+        drop(comms);
+        Ok(warning)
+    });
+    let launch = Launch::this_test(2).rank_env(1, "RUSTNET_TUNER", "off");
+    for warning in launch.run::<String>().unwrap() {
+        let parts = ["may hang", "RUSTNET_TUNER=off", "RUSTNET_TUNER_LL="];
+        assert!(parts.iter().all(|part| warning.contains(part)), "{warning}");
+    }
 }
