@@ -15,6 +15,12 @@ pub use world::World;
 /// The port of `--listen` and `--connect` when none is given.
 const DEFAULT_PORT: u16 = 29617;
 
+/// This host's name; empty if it cannot be read.
+pub fn name() -> String {
+    let name = std::fs::read_to_string("/proc/sys/kernel/hostname");
+    name.unwrap_or_default().trim().into()
+}
+
 /// The options by which the processes of one run find each other.
 #[derive(clap::Args, Clone, Debug)]
 #[command(next_help_heading = "Between hosts")]

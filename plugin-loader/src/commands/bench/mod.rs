@@ -40,9 +40,10 @@ pub struct Args {
     /// The plugin, as for NCCL_NET_PLUGIN [default: the librustnet.so of this command]
     plugin: Option<Source>,
 
-    /// Also run the built-in transports of this libnccl.so.2, from one of NVIDIA's wheels
+    /// Also run the built-in transports of this libnccl.so.2, from one of NVIDIA's wheels; without
+    /// a path, of the Python environment's or the system's
     #[arg(long, value_name = "LIBNCCL")]
-    against: Option<PathBuf>,
+    against: Option<Option<PathBuf>>,
 
     /// The device, by name or number; or one for each side. A+B fuses two. A built-in that lacks it
     /// uses its first

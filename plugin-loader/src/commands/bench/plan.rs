@@ -1,6 +1,5 @@
 //! What to measure, and who takes part.
 
-use std::path::Path;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -13,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::Args;
 use super::exchange::{DEPTH, Pattern, Turn};
 use super::worker::Setup;
+use crate::commands::nccl::find_nccl;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -199,9 +199,8 @@ pub struct Host {
 
 impl Host {
     pub fn this() -> Self {
-        let name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         Self {
-            name: name.trim().into(),
+            name: plugin_loader::hosts::name(),
             cores: thread::available_parallelism().map_or(1, usize::from),
             rdma: fs::read_dir("/sys/class/infiniband").is_ok_and(|mut all| all.next().is_some()),
         }
@@ -289,7 +288,8 @@ impl Plan {
                 ..Entrant::new(&name, setup(source, true))
             });
         }
-        if let Some(nccl) = args.against.as_deref().map(Path::to_owned) {
+        if let Some(nccl) = &args.against {
+            let nccl = find_nccl(nccl.as_deref())?;
             let socket = setup(Source::Socket(nccl.clone()), false);
             if wanted(Contender::Socket) || wanted(Contender::Tuned) {
                 entrants.push(Entrant {

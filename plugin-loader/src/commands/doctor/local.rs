@@ -84,9 +84,8 @@ pub fn examine(libnccl: Option<&Path>) -> (Host, Findings) {
         }
         Ok(_) => {}
     }
-    let name = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
     let host = Host {
-        name: name.trim().into(),
+        name: plugin_loader::hosts::name(),
         version: env!("CARGO_PKG_VERSION").into(),
         library: library.ok().map(|library| library.path().into()),
         transport,

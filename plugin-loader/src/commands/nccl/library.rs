@@ -33,12 +33,13 @@ pub(super) use functions;
 /// The NCCL at or under `given`, else the Python environment's, else the system's.
 pub fn find_nccl(given: Option<&Path>) -> Result<PathBuf> {
     let found = match given {
-        Some(given) => inside(given)
-            .with_context(|| format!("--nccl: there is no {NCCL} at {}", given.display()))?,
+        Some(given) => {
+            inside(given).with_context(|| format!("there is no {NCCL} at {}", given.display()))?
+        }
         None => match in_python().or_else(in_system) {
             Some(path) => path,
             None => bail!(
-                "no {NCCL} in the Python environment or on the library path; give --nccl PATH, \
+                "no {NCCL} in the Python environment or on the library path; give its path, \
                  or install one with `pip install nvidia-nccl-cu13` (-cu12 for CUDA 12)"
             ),
         },

@@ -141,7 +141,7 @@ fn survey(args: &Args, local_rank: usize) -> Result<(About, (String, [u8; 16]))>
         hosts: 1,
         posing: true,
     };
-    let host = std::fs::read_to_string("/proc/sys/kernel/hostname")?;
+    let host = plugin_loader::hosts::name();
     Ok((about, (host, gpu.uuid()?)))
 }
 
