@@ -404,6 +404,13 @@ impl Negotiator {
         }
     }
 
+    /// Whether the founder has reason to drop the links in use for better ones.
+    pub fn expects_switch(&self) -> bool {
+        matches!(self.phase, Phase::Echoing)
+            && self.round_began.elapsed() < PROOF_TIME
+            && self.candidates.iter().any(Candidate::is_proven)
+    }
+
     /// Notes why the links of this epoch are gone.
     pub fn lost(&mut self, why: &Error) {
         if self.score > 0 {

@@ -39,12 +39,14 @@ impl Guest {
     /// Drops the RoCE packets that arrive at these ends of the cables. Ports stay up.
     pub fn drop_rdma(&mut self, ends: &[usize]) -> Result<()> {
         let ends: Vec<_> = ends.iter().map(|end| format!("veth{end}")).collect();
+        self.discard(&format!("iifname {{ {} }} udp dport 4791", ends.join(", ")))
+    }
+
+    /// Drops the packets that arrive and meet an nftables `condition`.
+    pub fn discard(&mut self, condition: &str) -> Result<()> {
         let table = format!("inet fault{}", self.undo.len());
-        let rules = format!(
-            "table {table} {{ chain in {{ type filter hook input priority 0; \
-             iifname {{ {} }} udp dport 4791 drop; }}; }}",
-            ends.join(", ")
-        );
+        let chain = format!("type filter hook input priority 0; {condition} drop;");
+        let rules = format!("table {table} {{ chain in {{ {chain} }}; }}");
         self.change(
             &format!("nft '{rules}'"),
             &format!("nft delete table {table}"),

@@ -29,9 +29,9 @@ fn a_failed_queue_pair_is_replaced_and_rdma_by_name_never_takes_tcp() -> Result<
     let hosts = (hosts().env("RUSTNET_TRANSPORT", "rdma"))
         .rank_env(0, "NCCL_IB_HCA", "rxe0")
         .rank_env(1, "NCCL_IB_HCA", "rxe1")
-        .env("NCCL_IB_TIMEOUT", "15")
+        .env("NCCL_IB_TIMEOUT", "16")
         .env("NCCL_IB_RETRY_CNT", "1")
-        .env("RUSTNET_PEER_TIMEOUT", "8");
+        .env("RUSTNET_PEER_TIMEOUT", "10");
     let mut guest = Guest::enter()?;
     let mut traffic = Traffic::start(&hosts)?;
     traffic.flows_over(FIRST_RAIL)?;
@@ -42,10 +42,7 @@ fn a_failed_queue_pair_is_replaced_and_rdma_by_name_never_takes_tcp() -> Result<
     guest.drop_rdma(&[1])?;
     for host in 0..2 {
         let report = traffic.until(host, |report| report.failed)?;
-        assert!(
-            report.warnings(&["RUSTNET_TRANSPORT=rdma"]) > 0,
-            "{report:#?}"
-        );
+        assert!(report.warnings(&["RUSTNET_TRANSPORT=rdma"]) > 0, "{report}");
     }
     Ok(())
 }
@@ -81,10 +78,7 @@ fn a_receiver_that_only_waits_notices_a_dead_peer_but_not_a_quiet_one() -> Resul
     traffic.0.signal(0, libc::SIGSTOP);
     std::thread::sleep(std::time::Duration::from_secs(5));
     assert!(!traffic.report(1)?.failed);
-    guest.change(
-        "nft 'table inet all { chain in { type filter hook input priority 0; drop; }; }'",
-        "nft delete table inet all",
-    )?;
+    guest.discard("")?;
     traffic.until(1, |report| report.failed)?;
     guest.heal()?;
 
@@ -92,4 +86,15 @@ fn a_receiver_that_only_waits_notices_a_dead_peer_but_not_a_quiet_one() -> Resul
     traffic.flows_over(FIRST_RAIL)?;
     traffic.0.kill(0);
     traffic.until(1, |report| report.failed).map(drop)
+}
+
+#[test]
+fn rdma_outlives_the_tcp_network() -> Result<()> {
+    let hosts = hosts().env("RUSTNET_PEER_TIMEOUT", "2");
+    let mut guest = Guest::enter()?;
+    let mut traffic = Traffic::start(&hosts)?;
+    traffic.flows_over(FIRST_RAIL)?;
+    guest.discard("meta l4proto tcp")?;
+    std::thread::sleep(std::time::Duration::from_secs(6));
+    traffic.flows_over(FIRST_RAIL)
 }

@@ -24,8 +24,8 @@ fn hosts_agree_despite_their_gid_indices_and_mtu() -> Result<()> {
     let mut traffic = Traffic::start(&hosts)?;
     traffic.flows_over(FIRST_RAIL)?;
     let report = traffic.report(0)?;
-    assert!(report.logged(&["10.77.0.2 (GID 4"]), "{report:#?}");
-    assert_eq!(report.warnings(&[]), 0, "{report:#?}");
+    assert!(report.logged(&["10.77.0.2 (GID 4"]), "{report}");
+    assert_eq!(report.warnings(&[]), 0, "{report}");
     Ok(())
 }
 
@@ -43,10 +43,7 @@ fn a_unique_local_ipv6_address_is_chosen_and_logged() -> Result<()> {
     let mut traffic = Traffic::start(&hosts)?;
     traffic.flows_over(FIRST_RAIL)?;
     let report = traffic.report(0)?;
-    assert!(
-        report.logged(&["fd77::1 (GID", "fd77::2 (GID"]),
-        "{report:#?}"
-    );
+    assert!(report.logged(&["fd77::1 (GID", "fd77::2 (GID"]), "{report}");
     Ok(())
 }
 
@@ -54,16 +51,18 @@ fn a_unique_local_ipv6_address_is_chosen_and_logged() -> Result<()> {
 fn a_blocked_path_is_named_at_connect() -> Result<()> {
     let hosts = (hosts().rank_env(0, "NCCL_IB_HCA", "rxe0")).rank_env(1, "NCCL_IB_HCA", "rxe1");
     let mut guest = Guest::enter()?;
-    guest.drop_rdma(&[0, 1])?;
+    // As a switch with too small an MTU would.
+    guest.discard("udp dport 4791 meta length gt 1500")?;
     let cause = ["10.77.0.1", "10.77.0.2", "blocked"];
     let mut traffic = Traffic::start(&hosts)?;
     traffic.flows_over(TCP)?;
     traffic.until(0, |report| report.warnings(&cause) == 1)?;
 
+    guest.drop_rdma(&[0, 1])?;
     let hosts = hosts.env("RUSTNET_TRANSPORT", "rdma");
     let mut traffic = Traffic::start(&hosts.env("RUSTNET_PEER_TIMEOUT", "5"))?;
     let report = traffic.until(0, |report| report.failed)?;
-    assert!(report.warnings(&cause) > 0, "{report:#?}");
+    assert!(report.warnings(&cause) > 0, "{report}");
     Ok(())
 }
 
@@ -77,10 +76,7 @@ fn rdma_on_one_host_only_means_tcp_or_an_error_by_name() -> Result<()> {
 
     let mut traffic = Traffic::start(&hosts.rank_env(0, "RUSTNET_TRANSPORT", "rdma"))?;
     let report = traffic.until(0, |report| report.failed)?;
-    assert!(
-        report.warnings(&["RUSTNET_TRANSPORT=rdma"]) > 0,
-        "{report:#?}"
-    );
+    assert!(report.warnings(&["RUSTNET_TRANSPORT=rdma"]) > 0, "{report}");
     Ok(())
 }
 

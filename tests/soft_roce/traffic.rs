@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -27,7 +28,7 @@ enum Order {
 }
 
 /// What a host has seen so far.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Report {
     messages: usize,
     pub failed: bool,
@@ -52,6 +53,15 @@ impl Report {
     /// Whether a line of any level holds all of `parts`.
     pub fn logged(&self, parts: &[&str]) -> bool {
         self.lines.iter().any(|line| holds(line, parts))
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{} messages, failed: {}", self.messages, self.failed)?;
+        self.lines
+            .iter()
+            .try_for_each(|line| writeln!(f, "{}", line.text))
     }
 }
 
@@ -169,7 +179,7 @@ impl Traffic {
                 return Ok(report);
             }
             if report.failed || start.elapsed() > PATIENCE {
-                bail!("host {host} did not get there: {report:#?}");
+                bail!("host {host} did not get there: {report}");
             }
             std::thread::sleep(Duration::from_millis(100));
         }
@@ -194,7 +204,7 @@ impl Traffic {
             }
             if start.elapsed() > PATIENCE {
                 bail!(
-                    "rails {used:?} are used, not {rails:?}: {:#?}",
+                    "rails {used:?} are used, not {rails:?}: {}",
                     self.report(0)?
                 );
             }

@@ -1,11 +1,11 @@
-//! Devices, addresses, the `NCCL_IB_*` variables and events.
+//! Devices, addresses and the `NCCL_IB_*` variables.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use plugin_loader::net::{CUDA, Config, DMABUF, HOST};
 use plugin_loader::ranks;
-use plugin_loader::{Buffer, Plugin, Source, logger};
+use plugin_loader::{Plugin, Source, logger};
 
-use crate::host::{control, exercise, host, start, trace};
+use crate::host::{exercise, host, start, trace};
 
 #[test]
 fn devices_come_in_pci_order_with_their_true_properties() -> Result<()> {
@@ -106,32 +106,6 @@ fn a_wrong_setting_is_named() -> Result<()> {
             warning.as_ref().is_some_and(|text| text.contains(part)),
             "{warning:?}"
         );
-    }
-    Ok(())
-}
-
-#[test]
-fn a_fatal_event_is_an_error_with_cause_and_remedy() -> Result<()> {
-    const DEVICE_FATAL: i32 = 8;
-    ranks::enter(|_| {
-        let pair = start()?.pair(1, 2)?;
-        exercise(&pair)?;
-        // SAFETY: that is its type.
-        unsafe { control::<extern "C" fn(i32, i32)>("stand_in_event")?(0, DEVICE_FATAL) };
-        let buffer = Buffer::new(1 << 20)?;
-        let (from, to) = (pair.0.register(&buffer)?, pair.1.register(&buffer)?);
-        // Each end hears of it, the far one from the near one.
-        ensure!(pair.0.send(from.span(..), 0).is_err() && pair.1.recv(to.span(..), 0).is_err());
-        Ok(())
-    });
-    let trace = trace(&host("RUSTNET_TRANSPORT=auto"))?;
-    for part in [
-        "acknowledged event 8",
-        "mlx5_0 reported a fatal",
-        "dmesg",
-        "the peer gave up",
-    ] {
-        assert!(trace.contains(part), "{trace}");
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use plugin_loader::{Buffer, Context, Library, Plugin, RecvComm, SendComm, Source
 use crate::cc;
 use crate::transfer::transfer;
 
-/// The stand-in, and a sysfs to go with it.
+/// The stand-ins, and a sysfs to go with them.
 static ROOT: LazyLock<PathBuf> = LazyLock::new(|| build().expect("building the stand-in"));
 
 fn build() -> Result<PathBuf> {
@@ -24,6 +24,7 @@ fn build() -> Result<PathBuf> {
         &["verbs_stand_in/verbs.c", versions],
         &root.join("libibverbs.so.1"),
     )?;
+    cc::shared_library(&["gin/libcuda.c"], &root.join("libcuda.so.1"))?;
     let functions = ["c1:00.0", "c1:00.1", "1a:00.0", "e1:00.0", "f1:00.0"];
     for (index, function) in functions.iter().enumerate() {
         let pci = root.join(format!("devices/pci0000:00/0000:{function}"));
@@ -85,5 +86,19 @@ pub fn exercise(pair: &(SendComm, RecvComm)) -> Result<()> {
             target.verify(..len, seed)
         })?;
     }
+    Ok(())
+}
+
+#[derive(Clone, Copy)]
+pub enum Event {
+    DeviceFatal = 8,
+    PortActive = 9,
+    PortError = 10,
+}
+
+/// Raises `event` on `mlx5_{nic}`.
+pub fn raise(nic: i32, event: Event) -> Result<()> {
+    // SAFETY: that is its type.
+    unsafe { control::<extern "C" fn(i32, i32)>("stand_in_event")?(nic, event as i32) };
     Ok(())
 }

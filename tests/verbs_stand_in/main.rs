@@ -3,7 +3,9 @@
 mod addressing;
 #[path = "../support/cc.rs"]
 mod cc;
+mod gpu;
 mod host;
 mod memory;
+mod recovery;
 #[path = "../support/transfer.rs"]
 mod transfer;

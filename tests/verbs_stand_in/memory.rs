@@ -1,82 +1,11 @@
 //! Registration, GPU memory and flushes.
 
-use std::fs::File;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::FileExt;
-use std::ptr::null_mut;
-
 use anyhow::{Context, Result, ensure};
-use plugin_loader::net::{CUDA, Comm};
-use plugin_loader::{Buffer, Region, pattern, ranks};
+use plugin_loader::{Buffer, ranks};
 
-use crate::host::{control, exercise, host, start, trace};
+use crate::gpu::{Gpu, LEN};
+use crate::host::{exercise, host, start, trace};
 use crate::transfer::transfer;
-
-const LEN: usize = 1 << 20;
-
-/// Memory that the stand-in can reach, and that kills the process if the CPU touches it.
-struct Gpu {
-    file: File,
-    address: *mut u8,
-    dmabuf: bool,
-}
-
-impl Gpu {
-    /// It starts [`LEN`] bytes into its file.
-    fn new(dmabuf: bool) -> Result<Self> {
-        let file = tempfile::tempfile()?;
-        file.set_len(2 * LEN as u64)?;
-        // SAFETY: these are new mappings, and the function has that type.
-        let address = unsafe {
-            let (descriptor, offset) = (file.as_raw_fd(), LEN as i64);
-            let map = |access| {
-                libc::mmap(
-                    null_mut(),
-                    LEN,
-                    access,
-                    libc::MAP_SHARED,
-                    descriptor,
-                    offset,
-                )
-            };
-            let address = map(libc::PROT_NONE);
-            if !dmabuf {
-                let alias = map(libc::PROT_READ | libc::PROT_WRITE);
-                control::<extern "C" fn(_, _, usize)>("stand_in_gpu")?(address, alias, LEN);
-            }
-            address.cast()
-        };
-        Ok(Self {
-            file,
-            address,
-            dmabuf,
-        })
-    }
-
-    fn register(&self, comm: &Comm) -> Result<Region> {
-        // SAFETY: the memory is never unmapped.
-        unsafe {
-            if !self.dmabuf {
-                return comm.register_raw(self.address, LEN, CUDA);
-            }
-            // NCCL closes its descriptor at once.
-            let file = self.file.try_clone()?;
-            comm.register_dmabuf(self.address, LEN, LEN as u64, file.as_raw_fd())
-        }
-    }
-
-    fn fill(&self, len: usize, seed: u64) -> Result<()> {
-        let mut bytes = vec![0; len];
-        pattern::fill(&mut bytes, seed);
-        Ok(self.file.write_all_at(&bytes, LEN as u64)?)
-    }
-
-    fn verify(&self, len: usize, seed: u64) -> Result<()> {
-        let mut bytes = vec![0; len];
-        self.file.read_exact_at(&mut bytes, LEN as u64)?;
-        pattern::verify(&bytes, seed)
-    }
-}
 
 #[test]
 fn gpu_memory_moves_and_is_flushed_without_the_cpu_touching_it() -> Result<()> {

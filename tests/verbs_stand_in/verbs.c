@@ -21,6 +21,7 @@
 #undef ibv_reg_mr
 
 #define RULE(holds) ((holds) ? (void)0 : (fprintf(stderr, "broken rule: %s\n", #holds), abort()))
+#define GPU (1ull << 62) /* set in a host address, as in gin/libcuda.c */
 #define COUNT(array) (sizeof(array) / sizeof(*(array)))
 #define LOCKED __attribute__((cleanup(unlock))) int held = pthread_mutex_lock(&lock)
 enum { MAX_INLINE = 100, LATE_NS = 300000, SLOTS = 4096 };
@@ -61,7 +62,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct region *regions[SLOTS];
 static struct pair *pairs[SLOTS];
 static unsigned last_key, last_pair;
-static struct { char *address, *alias; size_t len; } gpus[8];
+static _Atomic bool large_writes_fail;
 
 static void unlock(int *held) { (void)held, pthread_mutex_unlock(&lock); }
 static void *refuse(int cause) { return errno = cause, NULL; }
@@ -76,13 +77,8 @@ static long now(void) {
     return time.tv_sec * 1000000000L + time.tv_nsec;
 }
 
-/* For tests: the NIC reaches `address` through `alias`, as a peer-memory module would arrange. */
-void stand_in_gpu(char *address, char *alias, size_t len) {
-    LOCKED;
-    size_t i = 0;
-    while (gpus[i].len) i++;
-    gpus[i].address = address, gpus[i].alias = alias, gpus[i].len = len;
-}
+/* For tests: from now on only small writes work, as when PCIe keeps the NIC from the buffers. */
+void stand_in_break_large_writes(void) { large_writes_fail = true; }
 
 /* For tests: raises an asynchronous event, and takes the port down or up with it. */
 void stand_in_event(int nic, enum ibv_event_type type) {
@@ -122,7 +118,7 @@ static enum ibv_wc_status place(struct pair *pair, struct pair *peer, struct wor
     size_t len = work->sge.length;
     char *local = wr->send_flags & IBV_SEND_INLINE ? work->data
                                                    : reach(&pair->qp, work->sge.lkey, work->sge.addr, len, 0);
-    if (!local) return IBV_WC_LOC_PROT_ERR;
+    if (!local || (large_writes_fail && len > 1 << 16)) return IBV_WC_LOC_PROT_ERR;
     if (wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
         char *word = reach(&peer->qp, wr->wr.atomic.rkey, wr->wr.atomic.remote_addr, 8, IBV_ACCESS_REMOTE_ATOMIC);
         if (!word) return IBV_WC_REM_ACCESS_ERR;
@@ -283,10 +279,7 @@ static struct ibv_mr *add_region(struct ibv_pd *pd, uint64_t address, char *byte
 
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t len, uint64_t iova, unsigned access) {
     LOCKED;
-    char *bytes = address;
-    for (size_t i = 0; i < COUNT(gpus); i++)
-        if ((size_t)((char *)address - gpus[i].address) < gpus[i].len) bytes = gpus[i].alias + (bytes - gpus[i].address);
-    return add_region(pd, iova, bytes, len, access, false);
+    return add_region(pd, iova, (char *)((uint64_t)address & ~GPU), len, access, false);
 }
 
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t len, int access) {

@@ -56,14 +56,16 @@ impl Driver {
 
     pub(super) fn lost(&mut self, why: Error, now: Instant) {
         self.session.fence();
-        self.session.scope.emit(Event::LinkLost {
-            peer: &self.session.lock().peer(),
-            error: &why,
-        });
         if let Some(fabric) = &mut self.fabric {
             fabric.lost(&why);
         }
-        self.loss.get_or_insert((now, why));
+        if !self.fabric.as_ref().is_some_and(Negotiator::expects_switch) {
+            self.session.scope.emit(Event::LinkLost {
+                peer: &self.session.lock().peer(),
+                error: &why,
+            });
+            self.loss.get_or_insert((now, why));
+        }
         self.supply = None;
         // Attempts that are under way may be all that shows a stopped peer to be alive.
         match &mut self.search {

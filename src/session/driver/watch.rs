@@ -216,7 +216,7 @@ impl Driver {
             .filter(|waiting| waiting.age >= timeout)
         {
             None => self.watch.warned = false,
-            Some(waiting) if !self.watch.warned && self.liveness.is_reachable() => {
+            Some(waiting) if !self.watch.warned && !state.held && self.liveness.is_reachable() => {
                 let what = if waiting.sending { "receive" } else { "send" };
                 self.session.scope.emit(Event::Stalled {
                     peer: &state.peer(),
