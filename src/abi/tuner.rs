@@ -1,4 +1,4 @@
-//! The tuner's table, which applies [`Policy`] to NCCL's cost table.
+//! The tuner's table, which applies `Policy` to NCCL's cost table.
 
 use std::ffi::{c_int, c_void};
 use std::sync::Mutex;

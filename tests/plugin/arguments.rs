@@ -20,7 +20,7 @@ fn a_null_logger_and_null_device_handles_do_no_harm() {
         let (listener, mut handle) = context.listen(0)?;
         let send = plugin_loader::wait(|| context.connect_with(0, &mut handle, None))?;
         let recv = plugin_loader::wait(|| listener.accept_with(None))?;
-        crate::transfer(&(send, recv), 100)
+        crate::carry(&(send, recv), 100)
     });
     Launch::this_test(VERSIONS.count()).run::<()>().unwrap();
 }
@@ -90,7 +90,7 @@ fn impossible_arguments_are_refused_by_name_and_spare_the_comm() {
                 table.finalize(none).check("finalize")?;
             }
         }
-        crate::transfer(&pair, 100)
+        crate::carry(&pair, 100)
     });
     Launch::this_test(VERSIONS.count()).run::<()>().unwrap();
 }

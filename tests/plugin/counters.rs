@@ -95,10 +95,12 @@ fn top_names_whom_a_stuck_job_waits_for_and_a_killed_job_leaves_nothing() {
     let text = top(&network, "");
     let lines: Vec<_> = text.lines().collect();
     let (waits, whom) = lines[0].split_once(" s to receive from ").expect(&text);
+    assert!(waits.starts_with(&format!("Process {waiter} ")) && waits.contains("rank 0"));
     assert!(
-        waits.starts_with(&format!("Process {waiter} ")) && waits.contains("rank 0) has waited")
+        whom.contains(&format!("pid {culprit} "))
+            && whom.contains("rank 1")
+            && whom.contains(" at 127.0.0.1:")
     );
-    assert!(whom.contains(&format!("pid {culprit} ")) && whom.contains("rank 1) at 127.0.0.1:"));
     assert_eq!(
         lines[1],
         format!("Process {culprit} does not answer: it is stopped.")
@@ -185,7 +187,7 @@ fn http_takes_the_first_free_port_and_outlasts_idle_clients() {
         let _taken = std::net::TcpListener::bind("127.0.0.1:9400")?;
         let context = crate::plugin()?.init()?;
         let pair = context.pair(0, 0)?;
-        crate::transfer(&pair, 1000)?;
+        crate::carry(&pair, 1000)?;
         let idle = (0..30).map(|_| TcpStream::connect("127.0.0.1:9401"));
         let _idle = idle.collect::<Result<Vec<_>, _>>()?;
 

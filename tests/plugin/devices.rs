@@ -5,9 +5,8 @@ use plugin_loader::{Code, Plugin, Properties, Source, logger};
 
 use crate::namespace;
 
-/// What clutters a real host. The tap has no carrier.
-const STRAYS: &str = "nic veth9 fe80::9/64; nic docker0 192.0.2.129/28; nic virbr0 192.0.2.145/28
-    ip tuntap add tun0 mode tun; ip address add 192.0.2.161/28 dev tun0; ip link set tun0 up";
+/// What clutters a real host.
+const STRAYS: &str = "nic veth9 fe80::9/64; nic docker0 192.0.2.129/28; nic virbr0 192.0.2.145/28";
 
 fn launch(script: &str, variables: &str) -> Launch {
     let launch = Launch::this_test(1).env_remove("NCCL_SOCKET_IFNAME");

@@ -170,3 +170,43 @@ fn a_blocked_port_is_a_problem_that_names_it() {
     assert_line(&text, &["fix", "firewall"]);
     assert_line(&text, &["eth1", "UNREACHABLE"]);
 }
+
+#[test]
+fn under_a_launcher_each_two_hosts_are_tried_once_and_a_wrong_key_is_named() {
+    let hosts = Network::new(
+        "mount -t tmpfs none /run; ip link add switch up type bridge
+        for n in 1 2 3; do
+            ip netns add h$n; ip -n h$n link set lo up
+            ip link add port$n up master switch type veth peer name eth0 netns h$n
+            ip -n h$n address add 192.0.2.$n/28 dev eth0; ip -n h$n link set eth0 up
+            until ip -n h$n link show eth0 | grep -q 'state UP'; do sleep 0.01; done
+        done",
+    );
+    let mut key = tempfile::NamedTempFile::new().unwrap();
+    key.write_all(&[b'k'; 32]).unwrap();
+    let results = run(
+        [(0, 1, 0), (1, 1, 1), (2, 2, 0), (3, 3, 0)].map(|(rank, host, local)| {
+            let prefix = format!(
+                "ip netns exec h{host} env RANK={rank} LOCAL_RANK={local} WORLD_SIZE=4 \
+             MASTER_ADDR=192.0.2.1"
+            );
+            let mut doctor = hosts.rustnet(&prefix, "doctor --json");
+            doctor.envs((host == 3).then(|| ("RUSTNET_KEY_FILE", key.path())));
+            doctor
+        }),
+    );
+    assert!(results.iter().all(|(code, _)| *code == 1));
+    assert!(results[1..].iter().all(|(_, text)| text.is_empty()));
+    let report: Value = serde_json::from_str(&results[0].1).unwrap();
+    let links = report["links"].as_array().unwrap();
+    assert_eq!(links.len(), 6);
+    for link in links {
+        let keyed = link["from_host"] == 2 || link["to_host"] == 2;
+        assert_eq!(link["bytes_per_second"].is_null(), keyed, "{link}");
+        assert_eq!(
+            link["error"].to_string().contains("RUSTNET_KEY_FILE"),
+            keyed,
+            "{link}"
+        );
+    }
+}

@@ -8,6 +8,9 @@ mod doctor;
 mod library;
 mod profiler;
 mod settings;
+mod traffic;
+#[path = "../support/transfer.rs"]
+mod transfer;
 mod tuner;
 
 use std::io::Read;
@@ -97,18 +100,14 @@ impl Drop for Network {
 }
 
 /// Moves one checked message of `len` bytes between two comms of this process.
-fn transfer((send, recv): &(SendComm, RecvComm), len: usize) -> Result<()> {
+fn carry(pair: &(SendComm, RecvComm), len: usize) -> Result<()> {
     let (from, to) = (Buffer::new(len)?, Buffer::new(len)?);
     from.fill(.., 5);
-    let (source, target) = (send.register(&from)?, recv.register(&to)?);
-    let receiving = plugin_loader::wait(|| recv.irecv(&[(target.span(..), 0)]))?;
-    let sending = plugin_loader::wait(|| send.isend(source.span(..), 0))?;
-    recv.wait(receiving)?;
-    send.wait(sending)?;
-    to.verify(.., 5)
+    let (source, target) = (pair.0.register(&from)?, pair.1.register(&to)?);
+    transfer::transfer(pair, source.span(..), target.span(..), || to.verify(.., 5))
 }
 
 /// Connects `device` to itself and moves a message.
 fn exercise(context: &Context, device: usize) -> Result<()> {
-    transfer(&context.pair(device, device)?, 300_000)
+    carry(&context.pair(device, device)?, 300_000)
 }

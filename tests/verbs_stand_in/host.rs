@@ -13,7 +13,7 @@ use crate::cc;
 use crate::transfer::transfer;
 
 /// The stand-ins, and a sysfs to go with them.
-static ROOT: LazyLock<PathBuf> = LazyLock::new(|| build().expect("building the stand-in"));
+pub static ROOT: LazyLock<PathBuf> = LazyLock::new(|| build().expect("building the stand-in"));
 
 fn build() -> Result<PathBuf> {
     let root = Path::new(env!("CARGO_TARGET_TMPDIR")).join("verbs-stand-in");

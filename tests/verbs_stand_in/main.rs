@@ -3,6 +3,7 @@
 mod addressing;
 #[path = "../support/cc.rs"]
 mod cc;
+mod doctor;
 mod gpu;
 mod host;
 mod memory;

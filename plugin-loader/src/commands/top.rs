@@ -194,7 +194,7 @@ impl Sample {
             };
             let waiting = peer
                 .waiting_seconds
-                .map(|age| format!("{} to {verb}", time(age)));
+                .map(|age| format!("{age:.1} s to {verb}"));
             let labels = &snapshot.labels;
             vec![
                 pid.to_string(),

@@ -325,3 +325,28 @@ unsafe fn ip_address(address: *const libc::sockaddr) -> Option<IpAddr> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Making a real tunnel takes a privilege, so this starts from the kernel's records.
+    #[test]
+    fn a_tunnel_is_used_only_for_want_of_better() {
+        let entry = |name: &str, flags| Entry {
+            name: name.into(),
+            flags: libc::IFF_UP | libc::IFF_RUNNING | flags,
+            address: Some((IpAddr::from([192, 0, 2, 1]), 24)),
+        };
+        for (other, expected) in [("eth0", "eth0"), ("docker0", "tun0")] {
+            let mut all = candidates(
+                &[entry("tun0", libc::IFF_POINTOPOINT), entry(other, 0)],
+                None,
+            );
+            apply_default_order(&mut all, None);
+            all.retain(|candidate| candidate.unused.is_none());
+            let names: Vec<_> = all.iter().map(|c| c.interface.name.as_str()).collect();
+            assert_eq!(names, [expected]);
+        }
+    }
+}
