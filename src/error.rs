@@ -94,18 +94,10 @@ fn remedy(errno: i32) -> Option<String> {
         format!("{name} ({value})")
     };
     Some(match errno {
-        libc::EMFILE => {
-            let mut limit = libc::rlimit {
-                rlim_cur: 0,
-                rlim_max: 0,
-            };
-            // SAFETY: `limit` is a valid place for the result.
-            unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) };
-            format!(
-                "the limit is {} descriptors: raise it with `ulimit -n`",
-                limit.rlim_cur
-            )
-        }
+        libc::EMFILE => format!(
+            "the limit is {} descriptors: raise it with `ulimit -n`",
+            crate::sys::soft_limit(libc::RLIMIT_NOFILE as _)
+        ),
         libc::ENFILE => "the host is out of descriptors: raise fs.file-max".into(),
         libc::EADDRNOTAVAIL | libc::EADDRINUSE => format!(
             "if the address is still configured, the host is out of ports: widen {}",

@@ -54,7 +54,13 @@ events! {
     Info Reconnected { peer: &'a str, route: &'a str, after: std::time::Duration }
         => "reconnected to {peer} after {after:.1?}, now {route}";
     Warn Rerouted { peer: &'a str, route: &'a str, why: &'a str }
-        => "traffic to {peer} now takes {route}, because {why}; it returns when the first path does";
+        => "traffic to {peer} now takes {route} until the first path is back; that one failed with: {why}";
+    Info Returned { peer: &'a str, route: &'a str } => "traffic to {peer} is back on {route}";
+    Warn SmallPackets { peer: &'a str }
+        => "large packets to {peer} vanish, so small ones are used, which is slower; \
+            check that the MTU is the same along the whole path";
+    Warn Damaged { peer: &'a str, error: &'a Error }
+        => "{peer}: {error}; it is being sent again, but check the network for faulty hardware or an intruder";
     Warn FellBack { peer: &'a str, why: &'a str }
         => "falling back to TCP, which is slower, for {peer}: {why}; it is tried again every few seconds";
     Info OnFabric { peer: &'a str, route: &'a str } => "traffic to {peer} takes {route}";

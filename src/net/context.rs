@@ -57,7 +57,9 @@ impl Context {
         }
     }
 
+    /// What a new comm or listener needs.
     fn directory(&self) -> Result<Arc<Directory>> {
+        sys::check_memory()?;
         let mut held = lock(&self.running);
         let running = match held.take().filter(|running| running.is_ours()) {
             Some(running) => running,
@@ -90,6 +92,7 @@ impl Context {
             secret,
             vacancies,
             arrivals: VecDeque::new(),
+            failure: None,
         };
         lock(&directory.listens).insert(id, listen);
         let (addresses, host) = (directory.addresses_for(&offered), directory.host.clone());
@@ -229,8 +232,14 @@ impl Listener {
     pub fn accept(&self) -> Result<Option<RecvComm>> {
         let arrival = lock(&self.directory.listens)
             .get_mut(&self.id)
-            .and_then(|listen| listen.arrivals.pop_front());
-        if let Some(arrival) = arrival {
+            .and_then(|listen| {
+                listen
+                    .arrivals
+                    .pop_front()
+                    .map(Ok)
+                    .or(listen.failure.take().map(Err))
+            });
+        if let Some(arrival) = arrival.transpose()? {
             return Ok(Some(RecvComm::new(
                 Comm::new(arrival.session, arrival.comm),
                 arrival.label,

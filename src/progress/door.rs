@@ -1,6 +1,7 @@
 //! The listening sockets, and connections that have not yet shown that they belong to a session.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -9,7 +10,8 @@ use std::time::{Duration, Instant};
 use crate::events::Event;
 use crate::protocol::handshake::{Handshake, Progress, Reply, Request, Verdict};
 use crate::session::Directory;
-use crate::sys::{self, Interest, lock};
+use crate::sys::{self, Fd, Interest, lock};
+use crate::transport::Link;
 use crate::transport::tcp::{Listener, Tcp};
 use crate::{Error, ErrorKind, Result};
 
@@ -18,8 +20,11 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const MOST_WAITING: usize = 1024;
 /// Connections taken at a time, so that a flood leaves time for the sessions.
 const BATCH: usize = 32;
-/// How long the listeners rest when there is no descriptor to accept with.
-const REST: Duration = Duration::from_millis(50);
+/// How long a caller keeps its place when others need it: before it has greeted, and after.
+/// Meanwhile those wait in the kernel's queue.
+const GRACE: [Duration; 2] = [Duration::from_millis(30), Duration::from_millis(250)];
+/// How long the listeners rest when there is no place or descriptor to accept with.
+const REST: Duration = Duration::from_millis(10);
 
 pub struct Caller {
     pub handshake: Handshake,
@@ -34,26 +39,31 @@ pub struct Door {
     /// By token, and so oldest first.
     waiting: BTreeMap<u64, Caller>,
     capacity: usize,
+    /// Given up when descriptors run out, to learn whether it is a new peer who calls, a known
+    /// one or a stranger. The error stays until it has been got back.
+    spare: Option<Fd<File>>,
+    shortage: Option<Error>,
     resting_until: Option<Instant>,
     strays: u64,
     mismatches: u64,
 }
 
+fn spare() -> Option<Fd<File>> {
+    Fd::open(|| File::open("/dev/null")).ok()
+}
+
 impl Door {
     /// A listener's token is its interface's index.
     pub fn new(directory: Arc<Directory>, listeners: Vec<Listener>) -> Result<Self> {
-        let mut limit = libc::rlimit {
-            rlim_cur: 0,
-            rlim_max: 0,
-        };
-        // SAFETY: `limit` is a valid place for the result.
-        unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) };
-        let capacity = (limit.rlim_cur as usize / 4).clamp(8, MOST_WAITING);
+        let capacity =
+            (sys::soft_limit(libc::RLIMIT_NOFILE as _) as usize / 4).clamp(8, MOST_WAITING);
         let door = Self {
             directory,
             listeners,
             waiting: BTreeMap::new(),
             capacity,
+            spare: spare(),
+            shortage: None,
             resting_until: None,
             strays: 0,
             mismatches: 0,
@@ -89,17 +99,20 @@ impl Door {
     }
 
     fn accept(&mut self, interface: usize, tcp: &Tcp, now: Instant) {
-        for _ in 0..BATCH {
-            let (link, from) = match tcp.accept(&self.listeners[interface]) {
-                Ok(Some(accepted)) => accepted,
-                Ok(None) => return,
-                Err(_) if self.make_room(now, true) => continue,
-                Err(error) => return self.starve(error, now),
-            };
-            *lock(&self.directory.starved) = None;
-            if self.waiting.len() >= self.capacity {
-                self.make_room(now, false);
+        for taken in 0..BATCH {
+            // Only the first is known to exist, and `accept` wants a descriptor even for none.
+            if taken > 0 && self.waiting.len() >= self.capacity {
+                return;
             }
+            if self.waiting.len() >= self.capacity && !self.make_room(now) {
+                return self.rest(now);
+            }
+            let accepted = match tcp.accept(&self.listeners[interface]) {
+                Err(error) if taken == 0 => self.accept_despite(error, interface, tcp, now),
+                accepted => accepted.ok().flatten(),
+            };
+            let Some((link, from)) = accepted else { return };
+            *lock(&self.directory.starved) = None;
             let (directory, token) = (&self.directory, self.directory.token());
             let watched = link
                 .descriptor()
@@ -125,17 +138,45 @@ impl Door {
         }
     }
 
-    /// Drops the oldest caller that has not greeted, or else the oldest; if `gently`, only one
-    /// that has had time to greet.
-    fn make_room(&mut self, now: Instant, gently: bool) -> bool {
-        let silent = self
-            .waiting
-            .iter()
-            .find(|(_, caller)| !caller.handshake.is_greeted());
-        let victim = silent
-            .or(self.waiting.first_key_value())
-            .filter(|(_, caller)| !gently || now - caller.since >= REST);
-        let Some((&token, _)) = victim else {
+    fn accept_despite(
+        &mut self,
+        mut error: Error,
+        interface: usize,
+        tcp: &Tcp,
+        now: Instant,
+    ) -> Option<(Box<dyn Link>, SocketAddr)> {
+        if error.errno() == Some(libc::EINVAL) {
+            // It was destroyed from outside, as by `ss -K`. Peers know only its port.
+            let port = self.listeners[interface].address.port();
+            match tcp.listen(interface, Some(port..=port)) {
+                Ok(listener) => {
+                    self.listeners[interface] = listener;
+                    self.rest(now);
+                    return None;
+                }
+                Err(failure) => error = failure,
+            }
+        } else if self.spare.take().is_some() {
+            self.shortage = Some(error.clone());
+            if let Ok(accepted) = tcp.accept(&self.listeners[interface]) {
+                return accepted;
+            }
+        }
+        if self.waiting.is_empty() {
+            lock(&self.directory.starved).get_or_insert((error, now));
+        }
+        if !self.make_room(now) {
+            self.rest(now);
+        }
+        None
+    }
+
+    /// Drops the oldest caller that has had its time, if there is one.
+    fn make_room(&mut self, now: Instant) -> bool {
+        let slow = |caller: &Caller| {
+            now - caller.since >= GRACE[usize::from(caller.handshake.is_greeted())]
+        };
+        let Some((&token, _)) = self.waiting.iter().find(|(_, caller)| slow(caller)) else {
             return false;
         };
         self.expel(
@@ -145,12 +186,20 @@ impl Door {
         true
     }
 
-    fn starve(&mut self, error: Error, now: Instant) {
+    /// Why the process cannot afford to keep another connection, if it cannot.
+    pub fn shortage(&mut self) -> Option<Error> {
+        if self.shortage.is_some() {
+            self.spare = spare();
+            self.shortage.take_if(|_| self.spare.is_some());
+        }
+        self.shortage.clone()
+    }
+
+    fn rest(&mut self, now: Instant) {
         self.listeners
             .iter()
             .for_each(|listener| self.directory.poller.forget(listener.as_fd()));
         self.resting_until = Some(now + REST);
-        lock(&self.directory.starved).get_or_insert((error, now));
     }
 
     fn expel(&mut self, token: u64, error: &Error) {
@@ -195,6 +244,7 @@ impl Door {
 
     /// Does what is due, and returns when more is.
     pub fn tend(&mut self, now: Instant) -> Option<Instant> {
+        self.shortage();
         while let Some((&token, _)) = self
             .waiting
             .first_key_value()

@@ -58,14 +58,11 @@ impl Service {
                 by_end,
                 timers,
             };
-            let outcome = contain(|| work.run(&stopped));
-            let error = outcome
-                .err()
-                .unwrap_or_else(|| Error::remote("the plugin was shut down"));
-            for session in work.directory.sessions() {
-                session.abort(error.clone());
-                work.directory.remove(&session);
+            // After a bug it starts afresh, or later connections would wait for ever.
+            while let Err(error) = contain(|| work.run(&stopped)) {
+                work.end_all(&error);
             }
+            work.end_all(&Error::remote("the plugin was shut down"));
         })?;
         Ok(Self {
             directory,
@@ -128,6 +125,14 @@ impl Work {
                 }
             }
         }
+    }
+
+    fn end_all(&mut self, error: &Error) {
+        for session in self.directory.sessions() {
+            session.abort(error.clone());
+            self.directory.remove(&session);
+        }
+        (self.drivers, self.by_end, self.timers) = Default::default();
     }
 
     fn add(&mut self, session: Arc<Session>, now: Instant) {
@@ -193,7 +198,11 @@ impl Work {
             id: request.session,
             founder: !request.founder,
         };
+        // A caller that is dropped for lack of descriptors tries again. A new control link frees
+        // those of the old one.
+        let shortage = self.door.shortage();
         let token = match self.by_end.get(&end) {
+            Some(_) if shortage.is_some() && request.purpose == Purpose::Lane => return,
             Some(&token) => token,
             None => {
                 let Some(session) = self.found(&caller, request, end) else {
@@ -204,6 +213,12 @@ impl Work {
                         .handshake
                         .reply(&Reply::new(Verdict::Yield), Some(&session.key));
                     let _ = caller.handshake.advance();
+                    return;
+                }
+                if shortage.is_some() {
+                    if let Some(listen) = lock(&self.directory.listens).get_mut(&session.listen) {
+                        listen.failure = shortage;
+                    }
                     return;
                 }
                 self.directory.adopt(&session);

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::frame::{Frame, MAX_TAIL, Piece, Target};
+use super::liveness::Marks;
 use super::mux::{CommId, Comms, Mux, Role};
 use super::sender::Sender;
 use super::{LINE, MAX_EAGER};
@@ -82,7 +83,7 @@ type Queue = VecDeque<(CommId, u8)>;
 pub(super) struct Bulk {
     /// The peer has said what it lacks in this epoch.
     pub resumed: bool,
-    /// Counts large messages that reached the peer.
+    /// Grows when a large message has reached the peer, or is resumed further on.
     pub delivered: u64,
     way: Way,
     /// The local device of each rail, if they are one-sided.
@@ -221,9 +222,14 @@ impl Mux {
         }
     }
 
-    /// Counts large messages that reached the peer.
-    pub fn delivered(&self) -> u64 {
-        self.common.bulk.delivered
+    pub fn marks(&mut self) -> Marks {
+        let mut comms = self.comms.iter();
+        let moving =
+            comms.any(|(_, comm)| matches!(&comm.role, Role::Send(sender) if sender.is_moving()));
+        Marks {
+            control: self.common.out.acked(),
+            bulk: moving.then_some(self.common.bulk.delivered),
+        }
     }
 
     /// How many messages have pieces for lanes to take.

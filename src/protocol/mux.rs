@@ -585,7 +585,8 @@ impl Mux {
     pub fn longest_wait(&mut self, now: Instant) -> Option<Waiting> {
         let waits = self.comms.iter().filter_map(|(_, comm)| {
             let (open, collected) = comm.role.activity();
-            if open == 0 || comm.error.is_some() {
+            let refused = matches!(&comm.role, Role::Send(sender) if sender.refused);
+            if (open == 0 && !refused) || comm.error.is_some() {
                 comm.sample = None;
                 return None;
             }

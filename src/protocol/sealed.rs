@@ -67,8 +67,12 @@ impl Sealed {
                 let opened = self
                     .noise
                     .read_message(record, self.plain.room(record.len()));
-                let len = opened
-                    .map_err(|_| Error::remote("a record was damaged or forged on its way here"))?;
+                let len = opened.map_err(|_| {
+                    Error::os(
+                        "a record was damaged or forged on its way here",
+                        std::io::Error::from_raw_os_error(libc::EBADMSG),
+                    )
+                })?;
                 self.plain.used = 0..len;
                 self.incoming.used.start += 2 + record.len();
                 return Ok(true);

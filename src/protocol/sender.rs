@@ -32,6 +32,8 @@ struct Transfer {
     target: Target,
     /// The first byte that no link has been given.
     next: usize,
+    /// What the receiver held when this epoch began.
+    resumed_at: usize,
     /// One-sided writes that have not completed.
     writes: u32,
     /// A `Placed` frame follows those writes on their link.
@@ -59,6 +61,8 @@ pub struct Sender {
     id: CommId,
     pub peer: u32,
     pub collected: u32,
+    /// The last send was told to ask again, so the caller waits even with no request open.
+    pub refused: bool,
     slots: Vec<Slot>,
     free: Vec<u8>,
     /// The slots in `Moving`, oldest first.
@@ -101,6 +105,7 @@ impl Sender {
             let text = format_args!("a send of {size} bytes is over the limit of {MAX_MESSAGE}");
             return Err(Error::new(ErrorKind::InvalidArgument, text));
         }
+        self.refused = true;
         if self.open() == MAX_SENDS || common.out.held() >= REPLAY_LIMIT {
             return Ok(None);
         }
@@ -118,6 +123,7 @@ impl Sender {
             return Ok(None);
         }
 
+        self.refused = false;
         let slot = self.free.pop().unwrap_or_else(|| {
             self.slots.push(Slot::default());
             (self.slots.len() - 1) as u8
@@ -238,7 +244,7 @@ impl Sender {
                 self.unpaired.retain(|message| message.slot != Some(slot));
                 self.pair(slot, target, common)?;
             }
-            Frame::Need { from, target, .. } => self.need(from as usize, target)?,
+            Frame::Need { from, target, .. } => self.need(from as usize, target, common)?,
             // One-sided sends finish by themselves, so this may name one that is gone.
             Frame::Done { buffer, .. } => {
                 if let Some((slot, transfer)) = self.find(buffer) {
@@ -292,6 +298,7 @@ impl Sender {
             source,
             target,
             next: 0,
+            resumed_at: 0,
             writes: 0,
             noticed: false,
             received: false,
@@ -300,7 +307,7 @@ impl Sender {
         Ok(())
     }
 
-    fn need(&mut self, from: usize, target: Target) -> Result<()> {
+    fn need(&mut self, from: usize, target: Target, common: &mut Common) -> Result<()> {
         let known = self
             .announced
             .iter_mut()
@@ -316,7 +323,8 @@ impl Sender {
                     "it asked for the rest of a message from a place where none can start",
                 ));
             }
-            (transfer.target, transfer.next) = (target, from);
+            common.bulk.delivered += u64::from(from > transfer.resumed_at);
+            (transfer.target, transfer.next, transfer.resumed_at) = (target, from, from);
         }
         Ok(())
     }
@@ -429,6 +437,10 @@ impl Sender {
         }
         common.bulk.delivered += 1;
         self.finish(slot, logged, common);
+    }
+
+    pub fn is_moving(&self) -> bool {
+        !self.moving.is_empty()
     }
 
     /// Whatever the old links held is lost; `Need` frames will say what arrived.

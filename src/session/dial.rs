@@ -9,7 +9,7 @@ use crate::protocol::handshake::{Handshake, Progress, Purpose, Reply, Request, V
 use crate::protocol::liveness::{Liveness, SILENCE};
 use crate::sys::{self, Interest};
 use crate::transport::{Link, Transport};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// A connection that the peer's kernel has not taken by then is made anew, from another port:
 /// the kernel's own retries back off too far.
@@ -18,7 +18,10 @@ const PATIENCE: Duration = Duration::from_millis(600);
 const HEAD_START: Duration = Duration::from_millis(200);
 const STAGGER: Duration = Duration::from_millis(15);
 /// How long a connected but unanswered attempt keeps lesser routes from being tried.
-const SLOW_PEER: Duration = Duration::from_secs(2);
+const SLOW_PEER: Duration = Duration::from_secs(1);
+/// How long a route that has answered waits for a better one, and how long a connection must be
+/// held to rule out something that accepts and resets.
+const MOMENT: Duration = Duration::from_millis(25);
 
 pub enum Outcome {
     Pending,
@@ -30,13 +33,16 @@ pub enum Outcome {
 pub struct Attempt {
     handshake: Handshake,
     started: Instant,
+    /// When the peer's kernel was seen to have taken it, and when its process answered.
+    connected: Option<Instant>,
+    greeted: Option<Instant>,
     patience: Duration,
     pub asked: bool,
 }
 
 impl Attempt {
     pub fn start(
-        session: &Session,
+        session: &Arc<Session>,
         route: Route,
         failures: u32,
         tools: &Tools,
@@ -47,6 +53,9 @@ impl Attempt {
             Some(local) => tools.tcp.link(local, &options),
             None => tools.tcp.routed_link(route.remote, &options),
         }?;
+        if session.lock().small_packets {
+            tools.tcp.use_small_packets(&*link);
+        }
         link.connect(route.remote.to_string().as_bytes())?;
         let directory = &session.directory;
         if let Some(fd) = link.descriptor() {
@@ -64,14 +73,21 @@ impl Attempt {
         Ok(Self {
             handshake,
             started: now,
+            connected: None,
+            greeted: None,
             patience,
             asked: false,
         })
     }
 
     pub fn advance(&mut self, session: &Session, now: Instant) -> Result<Outcome> {
-        match self.handshake.advance()? {
+        let progress = self.handshake.advance()?;
+        self.connected = self
+            .connected
+            .or(self.handshake.is_connected().then_some(now));
+        match progress {
             Progress::Greeted { process } if process == session.pair.remote.process.get() => {
+                self.greeted.get_or_insert(now);
                 Ok(Outcome::Greeted)
             }
             Progress::Greeted { .. } => Err(Error::os(
@@ -88,11 +104,15 @@ impl Attempt {
                 "the answer was not signed with the session's key",
             )),
             _ if now - self.started < self.patience => Ok(Outcome::Pending),
-            _ if self.handshake.is_connected()
-                && self.handshake.link().status().silent_for < SILENCE =>
+            // Its reply may be what was lost, which our kernel cannot see. If the process has
+            // been stopped meanwhile, the next attempt waits for it.
+            _ if self
+                .greeted
+                .is_some_and(|since| now - since >= 2 * self.patience) =>
             {
-                Ok(Outcome::Pending)
+                Err(Error::remote("no answer after its greeting"))
             }
+            _ if self.is_held() => Ok(Outcome::Pending),
             _ => Err(Error::remote("no answer")),
         }
     }
@@ -111,11 +131,15 @@ impl Attempt {
         link
     }
 
-    /// Whether the peer's kernel has held the connection for long enough to rule out something
-    /// that accepts and resets.
+    /// Whether the peer's kernel has the connection, and still answers on it.
+    fn is_held(&mut self) -> bool {
+        self.connected.is_some() && self.handshake.link().status().silent_for < SILENCE
+    }
+
+    /// Whether it looks like one that waits for a process that is late or stopped.
     fn shows_life(&mut self, now: Instant) -> bool {
-        let held = self.handshake.is_connected() && now - self.started >= HEAD_START;
-        held && self.handshake.link().status().silent_for < SILENCE
+        let lasting = self.connected.is_some_and(|since| now - since >= MOMENT);
+        lasting && self.greeted.is_none() && self.is_held()
     }
 }
 
@@ -170,6 +194,36 @@ struct Try {
     last_error: Option<Error>,
 }
 
+impl Try {
+    /// Starts an attempt if there is none. After an error there is none.
+    fn advance(&mut self, session: &Arc<Session>, tools: &Tools, now: Instant) -> Result<Outcome> {
+        let mut attempt = match self.attempt.take() {
+            Some(attempt) => attempt,
+            None => Attempt::start(session, self.route, self.failures, tools, now)?,
+        };
+        let outcome = attempt.advance(session, now)?;
+        self.attempt = Some(attempt);
+        Ok(outcome)
+    }
+
+    fn rest(&mut self, reason: Reason, now: Instant) {
+        let pause = if reason == Reason::Better {
+            PATIENCE
+        } else {
+            backoff(self.failures)
+        };
+        (self.due, self.failures) = (now + pause, self.failures.saturating_add(1));
+    }
+}
+
+fn is_hopeless(error: &Error, trusted: bool) -> bool {
+    let exhausted = [libc::EMFILE, libc::ENFILE, libc::ENOMEM, libc::ENOBUFS];
+    error
+        .errno()
+        .is_some_and(|errno| exhausted.contains(&errno))
+        || (trusted && error.kind() == ErrorKind::InvalidUsage)
+}
+
 /// Looks for a new control link.
 pub struct Search {
     pub reason: Reason,
@@ -212,21 +266,20 @@ impl Search {
         }
     }
 
+    fn attempts(&self) -> impl Iterator<Item = &Attempt> {
+        self.tries.iter().filter_map(|entry| entry.attempt.as_ref())
+    }
+
     /// Whether a request is on its way, which the peer may be acting on.
     pub fn has_asked(&self) -> bool {
-        self.tries
-            .iter()
-            .filter_map(|entry| entry.attempt.as_ref())
-            .any(|attempt| attempt.asked)
+        self.attempts().any(|attempt| attempt.asked)
     }
 
     pub fn is_connected(&self) -> bool {
-        self.tries
-            .iter()
-            .filter_map(|entry| entry.attempt.as_ref())
-            .any(|attempt| attempt.handshake.is_connected())
+        self.attempts().any(|attempt| attempt.connected.is_some())
     }
 
+    /// The `first` link of a session gives up on errors that waiting seldom cures.
     pub fn advance(
         &mut self,
         session: &Arc<Session>,
@@ -236,64 +289,53 @@ impl Search {
         now: Instant,
     ) -> Found {
         let asked = self.has_asked();
-        let (mut outranked, mut alive) = (false, false);
+        // Whether a better route is being tried, and whether it has connected.
+        let (mut contested, mut outranked) = (false, false);
+        let (mut alive, mut refused) = (false, false);
         for (index, entry) in self.tries.iter_mut().enumerate() {
-            let outcome = match &mut entry.attempt {
-                Some(attempt) => attempt.advance(session, now),
-                None if now < entry.due || outranked || asked => continue,
-                None => Attempt::start(session, entry.route, entry.failures, tools, now)
-                    .and_then(|attempt| entry.attempt.insert(attempt).advance(session, now)),
+            if entry.attempt.is_none() && (now < entry.due || outranked || asked) {
+                continue;
+            }
+            let outcome = entry.advance(session, tools, now);
+            let Some(attempt) = &mut entry.attempt else {
+                let Err(error) = outcome else { continue };
+                if first && is_hopeless(&error, entry.trusted) {
+                    return Found::Hopeless(error);
+                }
+                refused |= entry.trusted && error.errno() == Some(libc::ECONNREFUSED);
+                entry.rest(self.reason, now);
+                entry.last_error = Some(error);
+                continue;
             };
+            let waited = attempt.greeted.is_some_and(|since| now - since >= MOMENT);
             match outcome {
-                Ok(Outcome::Greeted) if !asked => return Found::Greeted(index),
+                Ok(Outcome::Greeted) if !asked && (!contested || waited) => {
+                    liveness.not_refused();
+                    return Found::Greeted(index);
+                }
                 Ok(Outcome::Replied(reply)) => {
-                    entry.failures += 1;
-                    entry.due = now + backoff(entry.failures);
-                    liveness.reached();
-                    return entry.attempt.take().map_or(Found::Nothing, |attempt| {
-                        Found::Replied(entry.route, reply, Box::new(attempt))
+                    entry.rest(self.reason, now);
+                    let attempt = entry.attempt.take();
+                    return attempt.map_or(Found::Nothing, |it| {
+                        Found::Replied(entry.route, reply, Box::new(it))
                     });
                 }
-                Ok(_) => {
-                    if let Some(attempt) = &mut entry.attempt {
-                        outranked |=
-                            attempt.handshake.is_connected() && now - attempt.started < SLOW_PEER;
-                        alive |= attempt.shows_life(now);
-                    }
-                }
-                Err(error) => {
-                    let exhausted = matches!(
-                        error.errno(),
-                        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS)
-                    );
-                    if first
-                        && (exhausted
-                            || (entry.trusted && error.kind() == crate::ErrorKind::InvalidUsage))
-                    {
-                        return Found::Hopeless(error);
-                    }
-                    if entry.trusted && error.errno() == Some(libc::ECONNREFUSED) {
-                        liveness.refused(now);
-                    } else if entry
-                        .attempt
-                        .as_ref()
-                        .is_some_and(|attempt| attempt.handshake.is_connected())
-                    {
-                        liveness.not_refused();
-                    }
-                    entry.due = now
-                        + if self.reason == Reason::Better {
-                            PATIENCE
-                        } else {
-                            backoff(entry.failures)
-                        };
-                    (entry.attempt, entry.last_error) = (None, Some(error));
-                    entry.failures += 1;
-                }
+                _ => {}
             }
+            contested = true;
+            outranked |= attempt
+                .connected
+                .is_some_and(|since| now - since < SLOW_PEER);
+            alive |= attempt.shows_life(now);
         }
         if alive {
             liveness.reached();
+        } else if refused && liveness.refused(now) {
+            // Only another route can tell a firewall from a dead process, and there is little time.
+            self.tries
+                .iter_mut()
+                .filter(|entry| entry.failures == 0)
+                .for_each(|entry| entry.due = now);
         }
         Found::Nothing
     }
@@ -311,12 +353,19 @@ impl Search {
 
     /// When something is next due, if no descriptor says so first.
     pub fn next(&self, now: Instant) -> Instant {
-        let due = self
-            .tries
+        let due = |entry: &Try| match &entry.attempt {
+            Some(attempt) if now - attempt.started < HEAD_START || attempt.greeted.is_some() => {
+                now + MOMENT
+            }
+            Some(_) => now + 4 * MOMENT,
+            None if entry.due >= now => entry.due,
+            // It waits for a better route.
+            None => now + 4 * MOMENT,
+        };
+        self.tries
             .iter()
-            .filter(|entry| entry.attempt.is_none() && entry.due > now)
-            .map(|entry| entry.due);
-        due.fold(now + Duration::from_millis(50), Instant::min)
+            .map(due)
+            .fold(now + PATIENCE, Instant::min)
     }
 
     /// Each route that was tried, and what became of it.

@@ -24,6 +24,8 @@ pub struct Listen {
     /// How many more comms it takes.
     pub vacancies: usize,
     pub arrivals: VecDeque<Arrival>,
+    /// Why a holder of the handle could not be let in.
+    pub failure: Option<Error>,
 }
 
 /// A comm that waits to be accepted.
@@ -161,6 +163,8 @@ impl Directory {
         handle: &Handle,
     ) -> Result<Arc<Session>> {
         if let Some(session) = self.preferred(&pair) {
+            // If the peer founded it, the link may fail before the peer has said where it listens.
+            session.lock().known_addresses.clone_from(&handle.addresses);
             return Ok(session);
         }
         let end = End {
@@ -219,7 +223,12 @@ impl Directory {
             address: addresses.first().copied(),
             ..Observed::default()
         };
-        let (held, known_addresses) = (self.devices.fabric().is_some(), addresses.to_vec());
+        let held = self.devices.fabric().is_some();
+        let known_addresses = if end.founder {
+            addresses.to_vec()
+        } else {
+            Vec::new()
+        };
         let mut state = State {
             observed,
             held,

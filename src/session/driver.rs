@@ -57,6 +57,8 @@ pub struct Driver {
     loss: Option<(Instant, Error)>,
     /// The peer is known to be in our epoch.
     confirmed: bool,
+    /// A record has failed its check, and that has been said.
+    damaged: bool,
     supply: Option<Supply>,
     fabric: Option<Negotiator>,
     on_rails: bool,
@@ -89,7 +91,6 @@ pub(super) fn introduce(directory: &Directory, device: &Offered) -> Note {
 
 impl Driver {
     pub fn new(session: Arc<Session>, now: Instant) -> Self {
-        let addresses = std::mem::take(&mut session.lock().known_addresses);
         let mut driver = Self {
             session,
             addresses: Vec::new(),
@@ -101,6 +102,7 @@ impl Driver {
             liveness: Liveness::default(),
             loss: None,
             confirmed: false,
+            damaged: false,
             supply: None,
             fabric: None,
             on_rails: false,
@@ -113,7 +115,6 @@ impl Driver {
             last_look: now,
         };
         if driver.session.end.founder {
-            driver.learn_addresses(addresses);
             driver.begin_search(Reason::Lost, now);
         }
         driver

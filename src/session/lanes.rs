@@ -120,7 +120,7 @@ impl Supply {
 impl Dial {
     fn advance(
         &mut self,
-        session: &Session,
+        session: &Arc<Session>,
         epoch: u32,
         tools: &Tools,
         now: Instant,

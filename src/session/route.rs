@@ -42,7 +42,7 @@ pub fn candidates(interfaces: &[Interface], chosen: usize, addresses: &[SocketAd
             return None;
         }
         let Some(local) = local else {
-            return Some(if same_host { 1 } else { 6 });
+            return Some(if same_host { 1 } else { 7 });
         };
         let own = interfaces[local].address;
         // Tied to one device, a socket does not reach the other devices of its own host.
@@ -59,7 +59,7 @@ pub fn candidates(interfaces: &[Interface], chosen: usize, addresses: &[SocketAd
             (false, true, true) => Some(3),
             (false, false, true) => Some(4),
             (true, true, false) => Some(5),
-            (_, _, false) => Some(7),
+            (_, _, false) => Some(6),
         }
     };
     let locals = || (0..interfaces.len()).map(Some).chain([None]);
@@ -67,7 +67,7 @@ pub fn candidates(interfaces: &[Interface], chosen: usize, addresses: &[SocketAd
         .flat_map(|(index, &remote)| locals().map(move |local| (index, local, remote)))
         .filter_map(|(index, local, remote)| Some((rank(local, remote)?, index, local, remote)))
         // On a routed network, pair the spare interfaces off instead of trying all with all.
-        .filter(|&(rank, index, local, _)| rank != 7 || local == Some(spare(chosen, index)))
+        .filter(|&(rank, index, local, _)| rank != 6 || local == Some(spare(chosen, index)))
         .collect();
     ranked.sort_by_key(|&(rank, index, ..)| (rank, index));
     let scoped = |(_, _, local, mut remote): (u8, usize, Option<usize>, SocketAddr)| {

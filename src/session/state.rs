@@ -77,6 +77,8 @@ pub struct State {
     pub(super) lanes: Vec<Arc<Lane>>,
     /// Lanes of past epochs that may not be closed yet.
     pub(super) retired: Vec<Arc<Lane>>,
+    /// New connections avoid large packets, which seem to be dropped.
+    pub(super) small_packets: bool,
     pub(super) wants_lanes: bool,
     pub(super) cut: Option<Cut>,
     /// A caller has read the control link since the driver last looked.

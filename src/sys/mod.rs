@@ -31,6 +31,49 @@ pub fn host_name() -> String {
         .to_owned()
 }
 
+/// Fails if memory is nearly used up. Rust ends the process when an allocation fails, so the last
+/// of it is kept for the comms that exist.
+pub fn check_memory() -> Result<()> {
+    const RESERVE: usize = 16 << 20;
+    let (access, flags) = (
+        libc::PROT_READ | libc::PROT_WRITE,
+        libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
+    );
+    // SAFETY: a new mapping that is never touched affects no other memory.
+    unsafe {
+        let trial = libc::mmap(std::ptr::null_mut(), RESERVE, access, flags, -1, 0);
+        if trial != libc::MAP_FAILED {
+            libc::munmap(trial, RESERVE);
+            return Ok(());
+        }
+    }
+    let limit = |resource| match soft_limit(resource) {
+        libc::RLIM_INFINITY => "no limit".into(),
+        bytes => format!("{} MiB", bytes >> 20),
+    };
+    Err(Error::new(
+        ErrorKind::System,
+        format_args!(
+            "less than {} MiB of memory is left for a new comm: free some, or raise `ulimit -v` ({}), \
+         `ulimit -d` ({}) or the host's vm.overcommit_ratio and vm.max_map_count",
+            RESERVE >> 20,
+            limit(libc::RLIMIT_AS as _),
+            limit(libc::RLIMIT_DATA as _)
+        ),
+    ))
+}
+
+/// The limit in force on a resource, such as `RLIMIT_NOFILE`.
+pub fn soft_limit(resource: libc::c_int) -> libc::rlim_t {
+    let mut limit = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: `limit` is a valid place for the result.
+    unsafe { libc::getrlimit(resource as _, &mut limit) };
+    limit.rlim_cur
+}
+
 /// The result of a system call that returns -1 on failure.
 pub fn check<T: TryInto<usize>>(returned: T) -> io::Result<usize> {
     returned.try_into().map_err(|_| io::Error::last_os_error())

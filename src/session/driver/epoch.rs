@@ -33,6 +33,10 @@ impl Driver {
     }
 
     pub(super) fn begin_search(&mut self, reason: Reason, now: Instant) {
+        if self.addresses.is_empty() {
+            let addresses = std::mem::take(&mut self.session.lock().known_addresses);
+            self.learn_addresses(addresses);
+        }
         let rank = self.rank();
         let routes = if reason == Reason::Better {
             &self.routes[..rank]
@@ -42,7 +46,7 @@ impl Driver {
         let favoured = |index| match reason {
             Reason::Lost => index == 0 || index == rank,
             // A route that connects and then swallows data must not always win.
-            Reason::Silent => index != rank || !self.watch.is_futile(),
+            Reason::Silent => index != rank || !self.watch.shuns_route(),
             Reason::Better => index == 0,
             Reason::Switch => index == rank,
         };
@@ -56,14 +60,15 @@ impl Driver {
 
     pub(super) fn lost(&mut self, why: Error, now: Instant) {
         self.session.fence();
+        let (peer, error) = (&self.session.lock().peer(), &why);
+        if why.errno() == Some(libc::EBADMSG) && !std::mem::replace(&mut self.damaged, true) {
+            self.session.scope.emit(Event::Damaged { peer, error });
+        }
         if let Some(fabric) = &mut self.fabric {
             fabric.lost(&why);
         }
         if !self.fabric.as_ref().is_some_and(Negotiator::expects_switch) {
-            self.session.scope.emit(Event::LinkLost {
-                peer: &self.session.lock().peer(),
-                error: &why,
-            });
+            self.session.scope.emit(Event::LinkLost { peer, error });
             self.loss.get_or_insert((now, why));
         }
         self.supply = None;
@@ -138,7 +143,10 @@ impl Driver {
             self.liveness.reached();
         }
         let timeout = session.directory.settings.peer_timeout;
-        let Some(loss) = self.liveness.verdict(now, timeout) else {
+        // A refusal on one route proves nothing while another has connected.
+        let verdict = self.liveness.verdict(now, timeout);
+        let Some(loss) = verdict.filter(|&loss| loss != Loss::Dead || !search.is_connected())
+        else {
             return Ok(Some(search.next(now)));
         };
         let before = self
@@ -271,10 +279,16 @@ impl Driver {
             .iter()
             .filter(same)
             .min_by_key(|known| (known.local != route.local, known.local.is_some()));
-        if let Some(&known) = known.or(self.routes.iter().find(|known| known.local.is_none())) {
+        let routed = || self.routes.iter().find(|known| known.local.is_none());
+        if let Some(&known) = known.or_else(routed).or(self.routes.first()) {
             route = known;
             if !self.trusted.contains(&route) {
                 self.trusted.push(route);
+            }
+            // The kernel's routes serve hosts where nothing else does. Elsewhere they could take
+            // traffic to an interface that the filter leaves out.
+            if self.trusted.iter().all(|trusted| trusted.local.is_some()) {
+                self.routes.retain(|route| route.local.is_some());
             }
         }
         self.route = Some(route);
@@ -335,6 +349,9 @@ impl Driver {
                 after: now - *since,
             });
         }
+        let last = loss.as_ref().map(|(_, why)| why);
+        self.watch
+            .begin_epoch(&mut state, last, (old_rank, self.rank()), now)?;
         if self.on_rails {
             session.scope.emit(Event::OnFabric {
                 peer: &peer,
@@ -342,14 +359,16 @@ impl Driver {
             });
         } else if let Some(search) = search.filter(|_| self.rank() > 0 && (first || old_rank == 0))
         {
-            let why = loss.map_or_else(
-                || format!("of {}", search.account(&session)),
-                |(_, why)| why.to_string(),
-            );
+            let why = loss.map_or_else(|| search.account(&session), |(_, why)| why.to_string());
             session.scope.emit(Event::Rerouted {
                 peer: &peer,
                 route: &route,
                 why: &why,
+            });
+        } else if self.rank() == 0 && old_rank > 0 && !first {
+            session.scope.emit(Event::Returned {
+                peer: &peer,
+                route: &route,
             });
         }
         state.observed.transport = self
@@ -358,7 +377,6 @@ impl Driver {
             .filter(|_| self.on_rails)
             .map_or("tcp", Negotiator::name);
         state.observed.route = route;
-        self.watch.begin_epoch(&state, now)?;
         state.links = Some(Links { socket, rails });
         state.transmit();
         Ok(())

@@ -1,16 +1,19 @@
 //! The slow look at a session: whether its links still answer, and whom it is waiting for.
 
+use std::cmp::Ordering;
 use std::io::IoSliceMut;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::super::Guard;
 use super::super::dial::{Reason, Search};
 use super::super::note::Note;
 use super::super::state::KNOCK;
+use super::super::{Guard, Lane};
 use super::Driver;
 use crate::events::Event;
-use crate::protocol::liveness::SILENCE;
+use crate::protocol::bulk::Way;
+use crate::protocol::liveness::{Futility, SILENCE};
+use crate::transport::LinkStatus;
 use crate::{Error, Result};
 
 const BUSY_PERIOD: Duration = Duration::from_millis(100);
@@ -20,24 +23,31 @@ const PROBE_PERIOD: Duration = Duration::from_secs(1);
 /// A NIC's own retries take half a minute.
 const RAIL_SILENCE: Duration = Duration::from_secs(1);
 
-/// How much had got through on the kind of link that went silent.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Mark {
-    Control(u64),
-    Lane(u64),
-}
+/// How often lanes are asked for errors in the first moments of a wait for large messages.
+const SWEEP_PERIOD: Duration = Duration::from_millis(15);
+/// A route that fails again this soon after traffic returned to it is left alone for longer
+/// each time, up to as long.
+const PROBATION: Duration = Duration::from_secs(60);
 
 pub struct Watch {
     due: Instant,
     probe_due: Instant,
+    sweep_due: Instant,
+    /// The mark of large messages at the last sweep, and since when it has been there.
+    swept: Option<(u64, Instant)>,
     /// What had been sent at the last probe.
     sent: u64,
-    warned: bool,
+    warned_of_stall: bool,
+    warned_of_mtu: bool,
     /// Retransmissions on the links of this epoch, and of earlier ones.
     retransmissions: (u64, u64),
-    /// Links have kept going silent at this mark since then, over this many epochs.
-    stuck: Option<(Mark, Instant, u32)>,
-    silent: bool,
+    futility: Futility,
+    /// How many epochs in a row have gone silent before they carried anything.
+    swallowed: u32,
+    /// When traffic last returned to a better route, and how long it had stayed away.
+    returned: Option<Instant>,
+    absence: Duration,
+    return_due: Instant,
     socket_lost: bool,
 }
 
@@ -46,37 +56,62 @@ impl Watch {
         Self {
             due: now,
             probe_due: now,
+            sweep_due: now,
+            swept: None,
             sent: 0,
-            warned: false,
+            warned_of_stall: false,
+            warned_of_mtu: false,
             retransmissions: (0, 0),
-            stuck: None,
-            silent: false,
+            futility: Futility::default(),
+            swallowed: 0,
+            returned: None,
+            absence: PROBE_PERIOD,
+            return_due: now,
             socket_lost: false,
         }
     }
 
-    /// Whether a new link has already failed to get further than the old one.
-    pub fn is_futile(&self) -> bool {
-        self.stuck.is_some_and(|(.., epochs)| epochs > 0)
+    /// Whether the route in use has swallowed packets of both sizes.
+    pub fn shuns_route(&self) -> bool {
+        self.swallowed > 1
     }
 
-    /// Fails if connections keep being made and keep carrying nothing.
-    pub fn begin_epoch(&mut self, state: &Guard<'_>, now: Instant) -> Result<()> {
+    /// `ranks` are those of the old route and the new. Fails if connections keep being made and
+    /// keep carrying nothing.
+    pub fn begin_epoch(
+        &mut self,
+        state: &mut Guard<'_>,
+        loss: Option<&Error>,
+        ranks: (usize, usize),
+        now: Instant,
+    ) -> Result<()> {
         self.retransmissions = (0, self.retransmissions.0 + self.retransmissions.1);
         (self.probe_due, self.socket_lost) = (now + PROBE_PERIOD, false);
-        if std::mem::take(&mut self.silent)
-            && let Some((_, since, epochs)) = &mut self.stuck
-        {
-            *epochs += 1;
-            if *epochs > 3 && now - *since >= state.session.directory.settings.peer_timeout {
-                return Err(Error::remote(format_args!(
-                    "for {:.1?} connections have opened but large packets have not arrived; \
-                     check that the MTU is the same along the whole path",
-                    now - *since
-                )));
+        match ranks.1.cmp(&ranks.0) {
+            Ordering::Less => self.returned = (state.observed.recoveries > 0).then_some(now),
+            Ordering::Equal => {}
+            Ordering::Greater => {
+                self.absence = match self.returned.take() {
+                    _ if self.shuns_route() => PROBATION,
+                    Some(since) if now - since < PROBATION => (2 * self.absence).min(PROBATION),
+                    _ => PROBE_PERIOD,
+                };
+                self.return_due = now + self.absence;
             }
         }
-        Ok(())
+
+        let mut marks = state.mux.marks();
+        // The fabric has its own deadlines.
+        marks.bulk = marks.bulk.filter(|_| state.mux.way() == Way::Lanes);
+        let timeout = state.session.directory.settings.peer_timeout;
+        let Some(time) = self.futility.begin_epoch(marks, now, timeout) else {
+            return Ok(());
+        };
+        let last = loss.map_or(String::new(), |why| format!(" (last: {why})"));
+        Err(Error::remote(format_args!(
+            "for {time:.1?} connections have opened but their data has not arrived{last}; \
+             check the MTU along the whole path, and firewalls that look into traffic"
+        )))
     }
 }
 
@@ -96,7 +131,10 @@ impl Driver {
             .due
             .min(now + if busy { BUSY_PERIOD } else { IDLE_PERIOD });
         if now < self.watch.due {
-            return Ok(self.watch.due);
+            drop(state);
+            return Ok(self
+                .sweep(now)
+                .map_or(self.watch.due, |due| due.min(self.watch.due)));
         }
         self.watch.due = now + if busy { BUSY_PERIOD } else { IDLE_PERIOD };
         let probe = now >= self.watch.probe_due;
@@ -114,47 +152,83 @@ impl Driver {
             .rails
             .first_mut()
             .map_or(socket.round_trip, |rail| rail.link.status().round_trip);
-        let mut silence = (socket.silent_for, Mark::Control(state.mux.outbox().acked()));
-        let (delivered, mut retransmissions) = (state.mux.delivered(), socket.retransmissions);
-        let lanes: Vec<_> = state
-            .lanes
-            .iter()
-            .filter(|lane| lane.outgoing)
-            .cloned()
-            .collect();
-        drop(state);
-        for status in lanes
-            .iter()
-            .filter_map(|lane| lane.with_link(|link| link.status()))
-        {
-            retransmissions += status.retransmissions;
-            if status.silent_for > silence.0 {
-                silence = (status.silent_for, Mark::Lane(delivered));
+        let marks = state.mux.marks();
+        let stuck = !self.on_rails && self.watch.futility.is_stuck(marks);
+        if !stuck {
+            self.watch.swallowed = 0;
+            if state.small_packets && !std::mem::replace(&mut self.watch.warned_of_mtu, true) {
+                session.scope.emit(Event::SmallPackets {
+                    peer: &state.peer(),
+                });
             }
         }
+        drop(state);
+        let (mut silence, mut retransmissions) = (Duration::ZERO, 0);
+        for status in self.look_at_lanes().into_iter().chain([socket]) {
+            retransmissions += status.retransmissions;
+            silence = silence.max(status.silent_for);
+        }
         self.watch.retransmissions.0 = retransmissions;
-        let observed = &mut session.lock().observed;
-        (observed.round_trip, observed.retransmissions) =
-            (round_trip, retransmissions + self.watch.retransmissions.1);
+        let mut state = session.lock();
+        state.observed.round_trip = round_trip;
+        state.observed.retransmissions = retransmissions + self.watch.retransmissions.1;
+        if state.links.is_none() {
+            return Ok(now);
+        }
+        drop(state);
 
         let reason = self.search.as_ref().map(|search| search.reason);
-        match (silence.0 >= SILENCE, reason) {
+        let displaced = session.end.founder && !self.on_rails && self.rank() > 0;
+        match (silence >= SILENCE, reason) {
             (true, None | Some(Reason::Better | Reason::Switch)) => {
-                self.suspect(silence.0, silence.1, now)
+                self.suspect(silence, stuck, now)
             }
             // A stopped peer keeps its one probe, or its queue of connections would fill.
             (false, Some(Reason::Silent))
                 if !self.search.as_ref().is_some_and(Search::is_connected) =>
             {
-                (self.search, self.loss, self.watch.silent) = (None, None, false);
+                (self.search, self.loss) = (None, None);
                 self.liveness.reached();
             }
-            (false, None) if probe && session.end.founder && !self.on_rails && self.rank() > 0 => {
+            (false, None) if probe && displaced && now >= self.watch.return_due => {
                 self.begin_search(Reason::Better, now);
             }
             _ => {}
         }
         Ok(self.watch.due)
+    }
+
+    /// Looks at the lanes while large messages wait, and returns when to do so again. Once a lane
+    /// has given its pieces to the kernel, nothing else would see that it has been reset.
+    fn sweep(&mut self, now: Instant) -> Option<Instant> {
+        if now >= self.watch.sweep_due {
+            self.watch.sweep_due = now + SWEEP_PERIOD;
+            let mark = self.session.lock().mux.marks().bulk;
+            match self.watch.swept.filter(|swept| Some(swept.0) == mark) {
+                None => self.watch.swept = mark.map(|mark| (mark, now)),
+                Some((_, since)) if now - since < BUSY_PERIOD => drop(self.look_at_lanes()),
+                Some(_) => {}
+            }
+        }
+        let recent = self.watch.swept.filter(|swept| now - swept.1 < BUSY_PERIOD);
+        recent.map(|_| self.watch.sweep_due)
+    }
+
+    /// The state of each outgoing lane. One that has failed ends the epoch.
+    fn look_at_lanes(&self) -> Vec<LinkStatus> {
+        let mut lanes = self.session.lock().lanes.clone();
+        lanes.retain(|lane| lane.outgoing);
+        let look = |lane: Arc<Lane>| {
+            let status = lane.with_link(|link| {
+                link.recv(&mut [IoSliceMut::new(&mut [0])])?;
+                Ok(link.status())
+            })?;
+            // Only this thread begins epochs, so the lane is of this one or there is none.
+            status
+                .map_err(|error| self.session.lock().lose_links(error))
+                .ok()
+        };
+        lanes.into_iter().filter_map(look).collect()
     }
 
     /// With rails, the socket brings only knocks, last words and the peer's end. Returns
@@ -189,14 +263,14 @@ impl Driver {
         false
     }
 
-    fn suspect(&mut self, silent_for: Duration, mark: Mark, now: Instant) {
+    /// Looks for a link to replace one that is silent. If that one was `stuck` from its start,
+    /// the next tries the other size of packet.
+    fn suspect(&mut self, silent_for: Duration, stuck: bool, now: Instant) {
         let since = now.checked_sub(silent_for).unwrap_or(now);
-        self.watch.silent = true;
-        self.watch.stuck = self
-            .watch
-            .stuck
-            .filter(|stuck| stuck.0 == mark && !self.on_rails)
-            .or(Some((mark, since, 0)));
+        if stuck {
+            self.watch.swallowed += 1;
+            self.session.lock().small_packets ^= true;
+        }
         let route = self
             .route
             .map(|route| route.describe(self.session.directory.devices.interfaces()));
@@ -215,15 +289,17 @@ impl Driver {
             .waiting
             .filter(|waiting| waiting.age >= timeout)
         {
-            None => self.watch.warned = false,
-            Some(waiting) if !self.watch.warned && !state.held && self.liveness.is_reachable() => {
+            None => self.watch.warned_of_stall = false,
+            Some(waiting)
+                if !self.watch.warned_of_stall && !state.held && self.liveness.is_reachable() =>
+            {
                 let what = if waiting.sending { "receive" } else { "send" };
                 self.session.scope.emit(Event::Stalled {
                     peer: &state.peer(),
                     what,
                     age: waiting.age,
                 });
-                self.watch.warned = true;
+                self.watch.warned_of_stall = true;
             }
             Some(_) => {}
         }

@@ -1,5 +1,6 @@
 //! TCP over the host's network interfaces.
 
+mod arrival;
 pub mod interfaces;
 mod link;
 mod splice;
@@ -12,11 +13,14 @@ use std::time::Duration;
 
 use interfaces::Interface;
 use link::TcpLink;
-use socket2::{Domain, Socket, TcpKeepalive, Type};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use super::{Device, Link, LinkOptions, Transport};
 use crate::sys::Fd;
 use crate::{Error, Result};
+
+/// With its headers, it is within the 1280 bytes that IPv6 asks of every link.
+const SMALL_SEGMENT: u32 = 1200;
 
 /// The transport that every host has. A link's address is a socket address, as text.
 pub(crate) struct Tcp {
@@ -69,7 +73,9 @@ impl Tcp {
     /// Listens on `device`, at a port of `range` if there is one.
     pub fn listen(&self, device: usize, range: Option<RangeInclusive<u16>>) -> Result<Listener> {
         let interface = &self.interfaces[device];
-        for port in range.clone().unwrap_or(0..=0) {
+        // Two processes that try a port at the same moment can both be refused it.
+        let ports = range.clone().unwrap_or(0..=0);
+        for port in ports.clone().chain(ports) {
             let mut address = interface.address;
             address.set_port(port);
             let socket = open(address)?;
@@ -122,7 +128,7 @@ impl Tcp {
             Err(cause)
                 if matches!(
                     cause.raw_os_error(),
-                    Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM)
+                    Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM | libc::EINVAL)
                 ) =>
             {
                 Err(Error::os(
@@ -136,12 +142,24 @@ impl Tcp {
 
     /// Gives an accepted link the options of the session that it turned out to belong to.
     pub fn assign(&self, link: &dyn Link, device: usize, options: &LinkOptions) {
+        let Some(fd) = link.descriptor() else { return };
+        let (socket, interface) = (SockRef::from(&fd), &self.interfaces[device]);
+        let _ = set_traffic_class(&socket, interface.address, options);
+        // With two devices on a subnet, routes send everything by the first. But a socket that is
+        // tied to a device hears nothing from others, and finds no gateway but that device's.
+        let peer = socket.peer_addr().ok().and_then(|peer| peer.as_socket());
+        let is_ours = |ip| self.interfaces.iter().any(|own| own.address.ip() == ip);
+        if peer.is_some_and(|peer| interface.reaches(peer.ip()) && !is_ours(peer.ip()))
+            && arrival::device(&socket, interface.address.is_ipv4()) == Some(interface.index)
+        {
+            let _ = socket.bind_device(Some(interface.name.as_bytes()));
+        }
+    }
+
+    /// Makes both ends of a link that is not yet connected send packets that fit any path.
+    pub fn use_small_packets(&self, link: &dyn Link) {
         if let Some(fd) = link.descriptor() {
-            let _ = set_traffic_class(
-                &socket2::SockRef::from(&fd),
-                self.interfaces[device].address,
-                options,
-            );
+            let _ = SockRef::from(&fd).set_tcp_mss(SMALL_SEGMENT);
         }
     }
 }
