@@ -1,0 +1,98 @@
+//! Traffic leaves by the device that NCCL chose, and carries the communicator's traffic class.
+
+use anyhow::{Result, ensure};
+
+use crate::job::{Job, seconds};
+use crate::site::{HOSTS, Layout, Site, run};
+use crate::stream::Sizes;
+use crate::tap::Tap;
+
+const CLASS: u8 = 0x68;
+
+/// Small messages cross the connection that one end accepted, and large ones their sender's own.
+fn keeps_to_its_device(site: &Site) -> Result<()> {
+    let mut job = Job::start(&site.ranks(2), 2)?;
+    for (device, sizes) in [(1, Sizes::Eager), (1, Sizes::Medium), (0, Sizes::Mixed)] {
+        job.restart(CLASS.into())?;
+        job.both_ways(device, sizes)?;
+        for host in HOSTS {
+            let tap = Tap::new(&format!("{host}{device}"))?;
+            job.settles_on(site, device)?;
+            let mut segments = tap.finish();
+            // A connection's class is not known before its handshake.
+            segments.retain(|segment| segment.payload.len() > 200);
+            let marked = segments
+                .iter()
+                .all(|segment| segment.traffic_class & !3 == CLASS);
+            ensure!(marked && !segments.is_empty(), "traffic lacks its class");
+            site.reset(host, "")?;
+            job.flows()?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn on_rails() -> Result<()> {
+    run(Layout::Rails, keeps_to_its_device)
+}
+
+#[test]
+fn through_a_router() -> Result<()> {
+    run(Layout::Routed, keeps_to_its_device)
+}
+
+#[test]
+fn over_ipv6() -> Result<()> {
+    run(Layout::Ipv6, keeps_to_its_device)
+}
+
+#[test]
+fn over_link_local_addresses() -> Result<()> {
+    run(Layout::LinkLocal, keeps_to_its_device)
+}
+
+/// The kernel's routes would send everything by `eth0`.
+#[test]
+fn with_two_nics_on_one_subnet() -> Result<()> {
+    run(Layout::OneSubnet, |site| {
+        let settings = "cd /proc/sys/net/ipv4/conf/all; echo 2 >rp_filter; echo 1 >arp_ignore; echo 2 >arp_announce";
+        HOSTS
+            .iter()
+            .try_for_each(|host| site.sh(host, settings).map(drop))?;
+        keeps_to_its_device(site)
+    })
+}
+
+/// Strict `rp_filter` then lets nothing in by `eth1`.
+#[test]
+fn two_nics_on_one_subnet_work_unconfigured() -> Result<()> {
+    run(Layout::OneSubnet, |site| {
+        let mut job = Job::flowing(&site.ranks(2), Sizes::Mixed)?;
+        job.both_ways(1, Sizes::Mixed)?;
+        site.reset("b", "")?;
+        job.endure(seconds(1.5))?;
+        job.flows()?;
+        job.drain()
+    })
+}
+
+#[test]
+fn hosts_with_different_devices_meet_in_every_pairing() -> Result<()> {
+    run(Layout::Rails, |site| {
+        let mut job = Job::start(&site.ranks(2).rank_env(1, "NCCL_SOCKET_IFNAME", "eth1"), 2)?;
+        for dialler in 0..2 {
+            job.restart(-1)?;
+            job.resume()?;
+            for device in 0..2 {
+                let ends = [(0, device), (1, 0)];
+                job.join(ends[dialler], ends[1 - dialler], Sizes::Mixed)?;
+                job.flows()?;
+                job.join(ends[1 - dialler], ends[dialler], Sizes::Mixed)?;
+            }
+            job.flows()?;
+            job.drain()?;
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,19 @@
+//! Faults between hosts, each of which is a network namespace of the test's own.
+//!
+//! A test builds a [`site::Site`], starts a [`job::Job`] whose ranks move checked data through the
+//! plugin's C ABI, and breaks things. Bounds on time are generous, so that a busy machine passes;
+//! `--nocapture` shows the times that were measured.
+
+mod agent;
+mod job;
+mod site;
+mod stream;
+mod tap;
+
+mod deadlines;
+mod devices;
+mod keys;
+mod limits;
+mod paths;
+mod resets;
+mod strangers;
