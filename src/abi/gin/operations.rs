@@ -143,8 +143,8 @@ pub(super) unsafe extern "C" fn test(handle: Ptr, request: Ptr, done: *mut c_int
 }
 
 pub(super) unsafe extern "C" fn progress(handle: Ptr) -> ncclResult_t {
-    // SAFETY: NCCL's contract.
     call_with(Some(&QUIET), "ginProgress", || {
+        // SAFETY: NCCL's contract.
         unsafe { group(handle) }?.progress()
     })
 }
