@@ -1,11 +1,15 @@
 //! What two processes agree on. Nothing here opens a socket, starts a thread or reads a clock:
 //! links and the time are passed in. `docs/protocol.md` describes the bytes and the rules.
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod blocks;
 pub mod bulk;
 pub mod epoch;
 pub mod frame;
 pub mod handle;
 pub mod handshake;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod hostile;
 pub mod lane;
 pub mod liveness;
 mod mux;

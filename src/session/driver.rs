@@ -2,6 +2,8 @@
 //! no caller does.
 
 mod epoch;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod hostile;
 mod watch;
 
 use std::net::SocketAddr;

@@ -19,6 +19,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 pub use directory::{Directory, Listen};
+#[cfg(any(test, feature = "fuzzing"))]
+pub use driver::hostile::notes as hostile_notes;
 pub use driver::{Driver, Tools};
 pub use lane::Lane;
 pub use state::{Ending, Guard};

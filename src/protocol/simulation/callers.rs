@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 use fastrand::Rng;
 
 use super::end::End;
-use super::memory::Block;
 use super::network::Shared;
 use super::plan::{Fate, Message, Plan};
 use crate::Result;
+use crate::protocol::blocks::Block;
 use crate::protocol::{CommId, MAX_GROUP, Opening};
 
 const PROOF: [u8; 16] = [7; 16];

@@ -13,7 +13,7 @@ use crate::protocol::handshake::{
     Handshake, Progress, Purpose, Reply, Request, SessionKey, Verdict,
 };
 use crate::protocol::lane::{Incoming, Landing, Outgoing, Sink, Step};
-use crate::protocol::{Fault, LINE, Mux, Notice, Opening};
+use crate::protocol::{Fault, Mux, Notice, Opening};
 use crate::transport::Link;
 use crate::{Error, Result};
 
@@ -511,14 +511,9 @@ impl Sink for Checked<'_> {
     fn begin(&mut self, piece: &Piece) -> Result<Landing> {
         let landing = self.0.begin_piece(piece)?;
         let mut network = self.1.get();
-        let buffer = network
+        network
             .ledger
-            .holder(landing.address..landing.address + piece.len.get() as usize);
-        assert_eq!(
-            (landing.address - buffer) % LINE,
-            0,
-            "a piece began inside a line"
-        );
+            .check_landing(landing.address, piece.len.get() as usize);
         network.count("pieces on lanes");
         Ok(landing)
     }

@@ -5,7 +5,6 @@
 
 mod callers;
 mod end;
-mod memory;
 mod network;
 mod plan;
 

@@ -7,8 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use fastrand::Rng;
 
-use super::memory::{DEVICES, Ledger, key};
-use crate::protocol::LINE;
+use crate::protocol::blocks::{DEVICES, Ledger, key};
 use crate::sys::lock;
 use crate::transport::{Action, Link, OneSided, Operation};
 use crate::{Error, Result};
@@ -245,13 +244,12 @@ impl Network {
             {
                 let (start, len) = (left.start, budget.min(left.len()));
                 self.ledger.holder(from + start..from + start + len);
-                let buffer = self.ledger.holder(to + start..to + start + len);
+                let buffer = self.ledger.check_landing(to, left.end);
                 assert_eq!(
                     given,
                     key(wire.devices.unwrap()[1 - side], buffer),
                     "a write had another device's key"
                 );
-                assert_eq!((to - buffer) % LINE, 0, "a write began inside a line");
                 // SAFETY: the ledger has both ranges, in different buffers.
                 unsafe {
                     std::ptr::copy_nonoverlapping(

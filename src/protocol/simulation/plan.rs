@@ -1,9 +1,18 @@
 //! What the callers of one schedule set out to do.
 
+use std::sync::LazyLock;
+
 use fastrand::Rng;
 
-use super::memory::{LARGEST, TEXT};
+use crate::protocol::blocks::LARGEST;
 use crate::protocol::{MAX_EAGER, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, WINDOW};
+
+/// Messages are slices of this.
+static TEXT: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut rng = fastrand::Rng::with_seed(0);
+    let period: Vec<_> = (0..100_003).map(|_| rng.u8(1..0xff)).collect();
+    period.repeat(LARGEST / period.len() + 2)
+});
 
 #[derive(Clone, Copy)]
 pub struct Message {
@@ -125,16 +134,15 @@ fn mixed(rng: &mut Rng) -> Plan {
 
 /// One tag takes up much of the window, or all of it, while the receiver wants only another.
 fn crowded(rng: &mut Rng) -> Plan {
-    let (wanted, unwanted) = (rng.usize(8..24), rng.usize(11..20));
-    let size = |rng: &mut Rng| MAX_EAGER - [0, rng.usize(..MAX_EAGER / 2)][rng.usize(..2)];
+    let (wanted, unwanted) = (rng.usize(20..28), [11, rng.usize(10..20)][rng.usize(..2)]);
     let messages: Vec<_> = (0..wanted + unwanted)
         .map(|index| {
-            let size = size(rng);
+            let size = MAX_EAGER - rng.usize(..if index < wanted { MAX_EAGER / 2 } else { 1 });
             message(rng, usize::from(index >= wanted), size)
         })
         .collect();
     Plan {
-        depths: (8, rng.usize(1..4)),
+        depths: (MAX_SENDS / 2, rng.usize(1..4)),
         gpu: (false, false),
         ..plain(rng, &messages)
     }
@@ -174,9 +182,9 @@ fn flood(rng: &mut Rng) -> Plan {
 /// The comms of one schedule, and whether they move enough bytes to need roomy links.
 pub fn draw(rng: &mut Rng) -> (Vec<Plan>, bool) {
     let heavy = match rng.u16(..1000) {
-        0..25 => vec![crowded(rng)],
-        25..30 => vec![numerous(rng)],
-        30..35 => vec![flood(rng)],
+        0..20 => vec![crowded(rng)],
+        20..25 => vec![numerous(rng)],
+        25..30 => vec![flood(rng)],
         // Together, more than the replay buffer takes.
         35..37 => (0..10).map(|_| flood(rng)).collect(),
         // Long enough to give way to other comms in mid-message.

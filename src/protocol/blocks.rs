@@ -1,13 +1,14 @@
-//! The callers' buffers, and the checks on what may touch them and when.
+//! Callers' buffers for the simulation and the fuzzers, and the checks on what may touch them and when.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
+use crate::Result;
 use crate::memory::{Buffer, Region};
 use crate::protocol::LINE;
+use crate::protocol::hostile::Pipe;
 use crate::transport::{Device, Link, LinkOptions, Memory, Registration, Transport};
-use crate::{Error, Result};
 
 pub const LARGEST: usize = 5 << 20;
 pub const DEVICES: usize = 3;
@@ -15,16 +16,12 @@ pub const DEVICES: usize = 3;
 const BLANK: u8 = 0;
 const REUSED: u8 = 0xff;
 
-/// Messages are slices of this.
-pub static TEXT: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let mut rng = fastrand::Rng::with_seed(0);
-    let period: Vec<_> = (0..100_003).map(|_| rng.u8(1..REUSED)).collect();
-    period.repeat(LARGEST / period.len() + 2)
-});
 static BLANKS: LazyLock<Vec<u8>> = LazyLock::new(|| vec![BLANK; LARGEST + 4 * LINE]);
 static REUSES: LazyLock<Vec<u8>> = LazyLock::new(|| vec![REUSED; LARGEST + 4 * LINE]);
-static FABRIC: LazyLock<Arc<dyn Transport>> =
-    LazyLock::new(|| Arc::new(Fabric(vec![Device::new("simulated", 0, 0); DEVICES])));
+pub static FABRIC: LazyLock<Arc<dyn Transport>> = LazyLock::new(|| {
+    let device = |index| Device::new(format!("sim{index}"), 0, 0);
+    Arc::new(Fabric((0..DEVICES).map(device).collect()))
+});
 
 /// Hands out keys that are right for one device and one buffer only.
 struct Fabric(Vec<Device>);
@@ -44,7 +41,9 @@ impl Transport for Fabric {
     }
 
     fn link(&self, _: usize, _: &LinkOptions) -> Result<Box<dyn Link>> {
-        Err(Error::usage("the simulated network makes the links"))
+        let echo = Pipe::default();
+        echo.feed(&BLANKS[..16 << 10]);
+        Ok(Box::new(echo))
     }
 
     /// The last device cannot take half of all buffers.
@@ -69,6 +68,13 @@ impl Registration for Key {
 pub struct Ledger(BTreeMap<usize, usize>);
 
 impl Ledger {
+    /// A piece or a write is about to land here. Returns the start of its buffer.
+    pub fn check_landing(&self, address: usize, len: usize) -> usize {
+        let buffer = self.holder(address..address + len);
+        assert_eq!((address - buffer) % LINE, 0, "a piece began inside a line");
+        buffer
+    }
+
     /// The start of the lent buffer that holds `range`.
     #[track_caller]
     pub fn holder(&self, range: Range<usize>) -> usize {
@@ -157,6 +163,10 @@ impl Block {
             "bytes were written outside the message"
         );
         landed
+    }
+
+    pub fn check_guards(&self) {
+        self.landed(self.len);
     }
 
     pub fn check_holds(&self, message: &[u8]) {

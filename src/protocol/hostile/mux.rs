@@ -1,0 +1,502 @@
+//! A whole mux and a lane, used properly by their callers, with a peer that says anything.
+
+use zerocopy::IntoBytes;
+
+use super::{Choices, Pipe, encoded};
+use crate::Result;
+use crate::protocol::blocks::{Block, Ledger};
+use crate::protocol::bulk::{Cut, Rail, Way};
+use crate::protocol::frame::{Frame, MAX_TAIL, Piece, Target};
+use crate::protocol::lane::{Incoming, Landing, Sink, Step};
+use crate::protocol::{CommId, LINE, MAX_GROUP, MAX_RAILS, Mux, Notice, Opening};
+
+const PROOF: [u8; 16] = [7; 16];
+const LONGEST: u32 = 140 << 10;
+static FILLER: [u8; LONGEST as usize] = [0x55; LONGEST as usize];
+const MOST_BLOCKS: usize = 600;
+
+struct Request {
+    comm: CommId,
+    sending: bool,
+    slot: u8,
+    blocks: Vec<Block>,
+}
+
+#[derive(Default)]
+struct Victim {
+    mux: Mux,
+    control: Pipe,
+    rails: Vec<(Pipe, usize)>,
+    links: Vec<Rail>,
+    lane: (Pipe, Incoming),
+    /// Those that have not been released, and whether each sends.
+    comms: Vec<(CommId, bool)>,
+    requests: Vec<Request>,
+    ledger: Ledger,
+    spent: Vec<Block>,
+    /// What the peer has been told: buffers with the comm's number here, and offered slots.
+    targets: Vec<(CommId, Target)>,
+    offers: Vec<(CommId, u32)>,
+    /// The peer numbers its own buffers in turn.
+    buffers: u32,
+}
+
+/// Nothing is written outside an open receive or read outside an open send, whatever arrives.
+pub fn mux(data: &[u8]) {
+    let mut choices = Choices(data);
+    let mut victim = Victim::default();
+    victim.reconnect(&mut choices);
+    victim.connect(&mut choices);
+    let opening = Opening {
+        from: 1,
+        listen: 0,
+        label: 0,
+        proof: PROOF,
+    };
+    victim.admit(&opening, &mut choices);
+    while !choices.0.is_empty() && victim.requests.len() + victim.spent.len() < MOST_BLOCKS {
+        victim.act(&mut choices);
+        if !victim.settle(&mut choices) {
+            break;
+        }
+    }
+    victim.mux.fail_all(&crate::Error::remote("it is over"));
+    while let Some(&(comm, _)) = victim.comms.last() {
+        victim.release(comm);
+    }
+    assert!(victim.mux.open_requests() == 0 && victim.mux.live_comms() == 0);
+    assert!(!victim.mux.expects_pieces());
+    victim
+        .spent
+        .iter()
+        .for_each(Block::check_untouched_since_reuse);
+}
+
+fn pick<T: Copy + Default>(from: &[T], choices: &mut Choices<'_>) -> T {
+    from.iter()
+        .rev()
+        .nth(choices.below(from.len().clamp(1, 4)))
+        .copied()
+        .unwrap_or_default()
+}
+
+impl Victim {
+    fn act(&mut self, choices: &mut Choices<'_>) {
+        let (comm, sending) = pick(&self.comms, choices);
+        match choices.below(64) {
+            0 => self.control.feed(choices.bytes()),
+            1 => self.lane.0.feed(choices.bytes()),
+            2 => self.connect(choices),
+            3 | 4 => self.reconnect(choices),
+            5 => self
+                .mux
+                .set_way([Way::Held, Way::Lanes, Way::Logged][choices.below(3)]),
+            6 if !self.comms.is_empty() => self.release(comm),
+            7..14 => {
+                let piece = self.piece(choices);
+                self.lane.0.feed(piece.as_bytes());
+                self.lane
+                    .0
+                    .feed(&FILLER[..choices.near(piece.len.get()).min(LONGEST) as usize]);
+            }
+            14..34 if !self.comms.is_empty() => self.post(comm, sending, choices),
+            _ => {
+                let frame = self.frame(comm, sending, choices);
+                self.control.feed(&encoded(frame));
+            }
+        }
+    }
+
+    /// The peer gives each comm the number that it has here.
+    fn connect(&mut self, choices: &mut Choices<'_>) {
+        let comm = self.mux.open(0, 0, PROOF, PROOF);
+        self.comms.push((comm, true));
+        let credit = choices.number();
+        self.control.feed(&encoded(Frame::Opened {
+            comm,
+            from: comm,
+            credit,
+            proof: PROOF,
+        }));
+    }
+
+    fn admit(&mut self, opening: &Opening, choices: &mut Choices<'_>) {
+        let comm = self.mux.admit(opening, PROOF, choices.flag());
+        if choices.flag() {
+            self.mux.note_gpu_memory(comm);
+        }
+        self.comms.push((comm, false));
+    }
+
+    fn reconnect(&mut self, choices: &mut Choices<'_>) {
+        let (epoch, out) = (self.mux.epoch() + 1, self.mux.outbox());
+        let received = choices
+            .near([out.acked(), out.furthest()][epoch as usize % 2] as u32)
+            .into();
+        let devices: Vec<_> = (0..choices.below(4)).collect();
+        let way = [Way::Lanes, Way::Logged][choices.below(2)];
+        if self.mux.resume(epoch, received, &devices, way).is_err() {
+            self.mux
+                .resume(epoch, self.mux.outbox().acked(), &devices, way)
+                .unwrap();
+        }
+        (self.control, self.lane) = Default::default();
+        self.rails = devices
+            .iter()
+            .map(|&device| (Pipe::default(), device))
+            .collect();
+        self.links = self
+            .rails
+            .iter()
+            .map(|(pipe, device)| Rail::new(Box::new(pipe.clone()), *device))
+            .collect();
+        if choices.below(4) < 3 {
+            self.control.feed(&encoded(Frame::Resumed { epoch }));
+        }
+    }
+
+    fn piece(&self, choices: &mut Choices<'_>) -> Piece {
+        let (comm, target) = pick(&self.targets, choices);
+        let size = choices.near(target.capacity);
+        let offset = [0, (LINE * choices.below(4)) as u32][choices.below(2)];
+        let len = [size.wrapping_sub(offset), LINE as u32][choices.below(2)];
+        let [comm, buffer, offset, len] =
+            [comm, target.buffer, offset, len].map(|likely| choices.near(likely).into());
+        Piece {
+            comm,
+            buffer,
+            size: size.into(),
+            offset,
+            len,
+        }
+    }
+
+    fn target(&mut self, fresh: bool, choices: &mut Choices<'_>) -> Target {
+        self.buffers += u32::from(fresh);
+        let (memory, back) = (choices.below(8), if fresh { 0 } else { choices.below(3) });
+        Target {
+            buffer: choices.near(self.buffers.wrapping_sub(back as u32)),
+            capacity: choices.near(LONGEST),
+            on_gpu: memory > 5,
+            direct_only: memory > 6,
+            address: u64::from(choices.number()).wrapping_sub(1),
+            key_count: (choices.near(self.rails.len() as u32) as usize).min(MAX_RAILS) as u8,
+            keys: [0; MAX_RAILS],
+        }
+    }
+
+    fn frame(&mut self, comm: CommId, sending: bool, choices: &mut Choices<'_>) -> Frame<'static> {
+        let (comm, tag) = (choices.near(comm), choices.below(2) as i32);
+        let (number, epoch) = (choices.number(), choices.near(self.mux.epoch()));
+        let filler = |len: u32| &FILLER[..MAX_TAIL.min(len as usize)];
+        match (choices.near(sending.into()) == 1, choices.below(32)) {
+            (_, 0) => Frame::Ack {
+                offset: choices.near(self.mux.outbox().furthest() as u32),
+            },
+            (_, 1) => Frame::Resumed { epoch },
+            (_, 2) => Frame::Note {
+                text: filler(number),
+            },
+            (_, 3) => Frame::Open {
+                from: self.comms.len() as u32,
+                listen: 0,
+                label: 0,
+                proof: PROOF,
+            },
+            (_, 4) => Frame::Close {
+                comm,
+                misuse: tag == 1,
+                reason: filler(number),
+            },
+            (true, 5..14) => Frame::Announce {
+                comm,
+                tag,
+                seen: number,
+                target: self.target(true, choices),
+            },
+            (true, 14..20) if !self.offers.is_empty() => {
+                let (comm, slot) = self.offers.swap_remove(choices.below(self.offers.len()));
+                Frame::Grant {
+                    comm,
+                    slot: choices.near(slot),
+                    target: self.target(true, choices),
+                }
+            }
+            (true, 20..24) => Frame::Need {
+                comm,
+                from: number,
+                target: self.target(false, choices),
+            },
+            (true, 24..29) => Frame::Done {
+                comm,
+                buffer: self.target(false, choices).buffer,
+            },
+            (true, _) => Frame::Credit {
+                comm,
+                bytes: choices.number(),
+                seen: number,
+            },
+            (false, 5..12) => Frame::Eager {
+                comm,
+                tag,
+                payload: filler(number),
+            },
+            (false, 12..22) => {
+                let size = pick(&self.targets, choices).1.capacity;
+                Frame::Offer {
+                    comm,
+                    tag,
+                    size: choices.near(size),
+                    slot: number,
+                }
+            }
+            (false, 22..28) => {
+                let piece = self.piece(choices);
+                Frame::Piece {
+                    epoch,
+                    piece,
+                    payload: filler(piece.len.get()),
+                }
+            }
+            (false, _) => {
+                let Piece {
+                    comm, buffer, size, ..
+                } = self.piece(choices);
+                Frame::Placed {
+                    comm: comm.get(),
+                    buffer: buffer.get(),
+                    size: size.get(),
+                    epoch: epoch * tag as u32,
+                }
+            }
+        }
+    }
+
+    fn post(&mut self, comm: CommId, sending: bool, choices: &mut Choices<'_>) {
+        let count = if sending {
+            1
+        } else {
+            1 + choices.below(MAX_GROUP) / 5
+        };
+        let block = |_| {
+            Block::new(
+                choices.number().min(LONGEST) as usize,
+                &[],
+                choices.below(4) < 3,
+            )
+        };
+        let blocks: Vec<_> = (0..count).map(block).collect();
+        let buffers: Vec<_> = blocks
+            .iter()
+            .map(|block| (block.buffer(), choices.below(2) as i32))
+            .collect();
+        // SAFETY: the blocks live to the end, and are reused only once they are given back.
+        let posted = unsafe {
+            match sending {
+                true if !matches!(self.mux.is_open(comm), Ok(true)) => return,
+                true => self.mux.send(comm, buffers[0].0, buffers[0].1),
+                false => self.mux.receive(comm, &buffers, choices.flag()),
+            }
+        };
+        blocks.iter().for_each(|block| block.lend(&mut self.ledger));
+        match posted {
+            Ok(Some(slot)) => self.requests.push(Request {
+                comm,
+                sending,
+                slot,
+                blocks,
+            }),
+            _ => self.take_back(blocks),
+        }
+    }
+
+    fn take_back(&mut self, blocks: Vec<Block>) {
+        for mut block in blocks {
+            block.check_guards();
+            block.reuse(&mut self.ledger);
+            self.spent.push(block);
+        }
+    }
+
+    fn release(&mut self, comm: CommId) {
+        self.mux.release(comm);
+        self.comms.retain(|&(other, _)| other != comm);
+        let abandoned = self.requests.extract_if(.., |request| request.comm == comm);
+        let blocks = abandoned.flat_map(|request| request.blocks).collect();
+        self.take_back(blocks);
+    }
+
+    /// Does all that a session would. Returns whether the session goes on.
+    fn settle(&mut self, choices: &mut Choices<'_>) -> bool {
+        if self.mux.read(&mut self.control).is_err() {
+            return false;
+        }
+        while let Some(notice) = self.mux.next_notice() {
+            if let Notice::Open(opening) = notice {
+                self.admit(&opening, choices);
+            }
+        }
+        let (pipe, lane) = &mut self.lane;
+        let mut broken = self.mux.fence_wanted();
+        while !broken {
+            // SAFETY: a comm that fails in mid-piece has the lane dropped before its next step.
+            match unsafe { lane.step(pipe, &mut Checked(&mut self.mux, &self.ledger)) } {
+                Ok(Step::Moved) => {}
+                Ok(_) => break,
+                Err(_) => broken = true,
+            }
+        }
+        if broken {
+            self.reconnect(choices);
+        }
+        // A peer can also get its word in before any piece is taken.
+        if choices.below(4) < 3 {
+            self.transmit();
+        }
+        let mut sizes = [0; MAX_GROUP];
+        let done = self.requests.extract_if(.., |request| {
+            let (comm, slot) = (request.comm, request.slot);
+            if request.sending {
+                return matches!(self.mux.collect_send(comm, slot), Ok(Some(_)));
+            }
+            let Ok(Some(count)) = self.mux.collect_receive(comm, slot, &mut sizes) else {
+                return false;
+            };
+            assert_eq!(count, request.blocks.len());
+            assert!(
+                request
+                    .blocks
+                    .iter()
+                    .zip(sizes)
+                    .all(|(block, size)| size <= block.buffer().len)
+            );
+            true
+        });
+        let blocks = done.flat_map(|request| request.blocks).collect();
+        self.take_back(blocks);
+        true
+    }
+
+    fn transmit(&mut self) {
+        let cut = Cut {
+            shares: 3,
+            sizes: (LINE, MAX_TAIL),
+        };
+        while let Some(part) = self.mux.take_piece(cut) {
+            self.ledger
+                .holder(part.address..part.address + part.piece.range().unwrap().len());
+        }
+        self.mux.log_pieces();
+        self.mux.post_writes(&mut self.links).unwrap();
+        for range in self.rails.iter().flat_map(|(pipe, _)| pipe.written()) {
+            self.ledger.holder(range);
+        }
+        self.mux.reap_writes(&mut self.links).unwrap();
+        self.mux.flush(&mut self.control).unwrap();
+
+        let said = self.control.said();
+        let mut rest = &said[..];
+        // After a hostile rewind the stream may start inside a frame.
+        while let Ok(Some((frame, len))) = Frame::decode(rest) {
+            match frame {
+                Frame::Announce { comm, target, .. } | Frame::Grant { comm, target, .. } => {
+                    self.targets.push((comm, target))
+                }
+                Frame::Offer { comm, slot, .. } => self.offers.push((comm, slot)),
+                _ => {}
+            }
+            rest = &rest[len..];
+        }
+    }
+}
+
+struct Checked<'a>(&'a mut Mux, &'a Ledger);
+
+impl Sink for Checked<'_> {
+    fn begin(&mut self, piece: &Piece) -> Result<Landing> {
+        let landing = self.0.begin_piece(piece)?;
+        self.1
+            .check_landing(landing.address, piece.len.get() as usize);
+        Ok(landing)
+    }
+
+    fn end(&mut self, piece: &Piece) -> Result<()> {
+        self.0.end_piece(piece)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::{Fault, MAX_SENDS, WINDOW};
+
+    fn linked() -> (Mux, Pipe, CommId) {
+        let mut mux = Mux::default();
+        mux.resume(1, 0, &[], Way::Lanes).unwrap();
+        let opening = Opening {
+            from: 0,
+            listen: 0,
+            label: 0,
+            proof: PROOF,
+        };
+        let comm = mux.admit(&opening, PROOF, false);
+        (mux, Pipe::default(), comm)
+    }
+
+    #[test]
+    fn a_comm_holds_only_so_much_for_a_late_receiver() {
+        let (comm, tag, payload) = (0, 0, &FILLER[..1000]);
+        let offer = Frame::Offer {
+            comm,
+            tag,
+            size: 1,
+            slot: 0,
+        };
+        for (frame, most) in [
+            (Frame::Eager { comm, tag, payload }, WINDOW as usize / 1000),
+            (offer, MAX_SENDS),
+        ] {
+            let (mut mux, mut pipe, comm) = linked();
+            pipe.feed(&encoded(frame).repeat(most + 1));
+            while mux.read(&mut pipe).unwrap() {}
+            assert!(
+                mux.check(comm)
+                    .unwrap_err()
+                    .to_string()
+                    .contains("broke the protocol")
+            );
+        }
+    }
+
+    #[test]
+    fn replies_that_are_never_acknowledged_end_the_session() {
+        let (mut mux, mut pipe, _) = linked();
+        let open = encoded(Frame::Open {
+            from: 0,
+            listen: 0,
+            label: 0,
+            proof: PROOF,
+        });
+        let reason = " ".repeat(MAX_TAIL);
+        let fault = (0..2000).find_map(|_| {
+            pipe.feed(&open);
+            let fault = mux.read(&mut pipe).err();
+            while let Some(Notice::Open(opening)) = mux.next_notice() {
+                mux.refuse(&opening, &reason);
+            }
+            fault
+        });
+        assert!(matches!(fault, Some(Fault::Peer(_))));
+    }
+
+    #[test]
+    fn acknowledgements_alone_do_not_pile_up_at_the_peer() {
+        let (mut mux, mut pipe, _) = linked();
+        pipe.feed(&encoded(Frame::Ack { offset: 0 }).repeat(30_000));
+        while mux.read(&mut pipe).unwrap() {}
+        mux.flush(&mut pipe).unwrap();
+        let said = pipe.said();
+        let last = Frame::decode(&said[said.len() - 12..]).unwrap();
+        assert!(matches!(last, Some((Frame::Ack { offset: 1.. }, _))));
+    }
+}
