@@ -50,6 +50,8 @@ pub const MAX_EAGER: usize = 32 << 10;
 /// What a receiver may have to hold for one comm: each eager message's size plus its overhead.
 const WINDOW: u32 = 512 << 10;
 const EAGER_OVERHEAD: u32 = 64;
+/// Credit is given back once this much is due.
+const REFUND: u32 = WINDOW / 4;
 /// No payload joins the outbox while it holds this much.
 const REPLAY_LIMIT: usize = 4 << 20;
 

@@ -173,8 +173,10 @@ pub struct Mux {
     pub(super) common: Common,
     inbox: Inbox,
     notices: VecDeque<Notice>,
-    /// Bytes read, other than acknowledgements, that have not been acknowledged.
-    owed: usize,
+    /// Something other than acknowledgements has been read since the last one sent.
+    owed: bool,
+    /// How much had been read by then.
+    told: u64,
     /// A failed comm's memory is still within reach of the links.
     fence_wanted: bool,
     /// The link holds bytes that it has yet to push on.
@@ -187,9 +189,7 @@ impl Mux {
     /// Sends whatever the peer is waiting for, and with it everything else.
     pub fn flush(&mut self, link: &mut dyn Link) -> Result<()> {
         if self.common.out.is_urgent() {
-            if std::mem::take(&mut self.owed) > 0 {
-                self.common.out.push_ack(self.inbox.received());
-            }
+            self.acknowledge();
             self.common.out.write(link)?;
             self.link_busy = true;
         }
@@ -201,10 +201,15 @@ impl Mux {
 
     /// Makes the next flush send what was waiting for company, acknowledgements too.
     pub fn hurry(&mut self) {
-        if std::mem::take(&mut self.owed) > 0 {
-            self.common.out.push_ack(self.inbox.received());
-        }
+        self.acknowledge();
         self.common.out.hurry();
+    }
+
+    fn acknowledge(&mut self) {
+        if std::mem::take(&mut self.owed) {
+            self.told = self.inbox.received();
+            self.common.out.push_ack(self.told);
+        }
     }
 
     /// Reads what has arrived and acts on it. Returns whether anything had.
@@ -225,17 +230,18 @@ impl Mux {
                 break;
             }
         }
-        if any && (self.owed >= ACK_EVERY || self.common.out.unsent() >= ACK_EVERY) {
+        // Acknowledgements count here, or a peer that sends nothing else would keep them all.
+        let untold = (self.inbox.received() - self.told) as usize;
+        if any && untold.max(self.common.out.unsent()) >= ACK_EVERY {
+            self.owed = true;
             self.hurry();
         }
         Ok(any)
     }
 
     fn handle_all(&mut self, inbox: &mut Inbox) -> Result<()> {
-        while let Some((frame, len)) = inbox.next_frame()? {
-            if !matches!(frame, Frame::Ack { .. }) {
-                self.owed += len;
-            }
+        while let Some(frame) = inbox.next_frame()? {
+            self.owed |= !matches!(frame, Frame::Ack { .. });
             self.handle(frame)?;
         }
         if self.common.out.held() > OUTBOX_LIMIT {
@@ -366,7 +372,7 @@ impl Mux {
 
     /// Whether the peer has yet to be told something, urgent or not.
     pub fn has_news(&self) -> bool {
-        self.owed > 0 || self.link_busy || self.common.out.unsent() > 0
+        self.owed || self.link_busy || self.common.out.unsent() > 0
     }
 
     /// Whether the links must be dropped, because a failed comm's memory is within their reach.

@@ -6,7 +6,8 @@ use std::ops::Range;
 use super::frame::{Frame, Piece, Target};
 use super::mux::Common;
 use super::{
-    EAGER_OVERHEAD, MAX_GROUP, MAX_MESSAGE, MAX_RECEIVES, MAX_SENDS, WINDOW, oversize, violation,
+    EAGER_OVERHEAD, MAX_GROUP, MAX_MESSAGE, MAX_RECEIVES, MAX_SENDS, REFUND, WINDOW, oversize,
+    violation,
 };
 use crate::memory::{Buffer, Region, Span};
 use crate::{Error, ErrorKind, Result};
@@ -356,7 +357,7 @@ impl Receiver {
 
     fn give_back(&mut self, bytes: u32, common: &mut Common) {
         self.refund += bytes;
-        if self.refund >= WINDOW / 4 && !self.failed {
+        if self.refund >= REFUND && !self.failed {
             common.out.push(Frame::Credit {
                 comm: self.peer,
                 bytes: self.refund,

@@ -10,7 +10,7 @@ use super::bulk::Part;
 use super::frame::{Frame, Piece, Target};
 use super::mux::{CommId, Common};
 use super::{
-    EAGER_OVERHEAD, LINE, MAX_MESSAGE, MAX_SENDS, REPLAY_LIMIT, WINDOW, oversize, violation,
+    EAGER_OVERHEAD, LINE, MAX_MESSAGE, MAX_SENDS, REFUND, REPLAY_LIMIT, oversize, violation,
 };
 use crate::memory::{Buffer, Region, Span};
 use crate::{Error, ErrorKind, Result};
@@ -72,7 +72,7 @@ pub struct Sender {
     unpaired: VecDeque<Unpaired>,
     announced: VecDeque<(i32, Target)>,
     credit: u32,
-    /// The tag of the latest eager messages, and what they cost together.
+    /// The tag of the latest eager messages, and the least of their cost that is still out.
     run: (i32, u32),
 }
 
@@ -117,9 +117,9 @@ impl Sender {
         let small = size == 0 || (size <= common.bulk.max_eager() && !buffer.on_gpu() && !to_gpu);
         let cost = size as u32 + EAGER_OVERHEAD;
         let eager = small && cost <= self.credit;
-        // If the window is full of this tag, the receiver must take those first anyway. If it
-        // is not, this may be the message that the receiver is waiting for.
-        if small && !eager && self.run.0 == tag && self.run.1 >= WINDOW - self.credit.min(WINDOW) {
+        // Waiting for credit is safe only if the messages ahead of this one, with its tag, will
+        // bring some. Otherwise the receiver may want this one before any other.
+        if small && !eager && self.run.0 == tag && self.run.1 >= REFUND {
             return Ok(None);
         }
 
@@ -216,6 +216,7 @@ impl Sender {
         match frame {
             Frame::Credit { bytes, seen, .. } => {
                 self.credit = self.credit.saturating_add(bytes);
+                self.run.1 = self.run.1.saturating_sub(bytes);
                 self.forget_seen(seen);
             }
             Frame::Announce {

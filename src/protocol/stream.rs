@@ -175,12 +175,12 @@ impl Inbox {
         Ok((count, self.end == self.buffer.len()))
     }
 
-    pub(super) fn next_frame(&mut self) -> Result<Option<(Frame<'_>, usize)>> {
+    pub(super) fn next_frame(&mut self) -> Result<Option<Frame<'_>>> {
         let decoded = Frame::decode(&self.buffer[self.start..self.end])?;
         if let Some((_, len)) = decoded {
             self.start += len;
             self.received += len as u64;
         }
-        Ok(decoded)
+        Ok(decoded.map(|(frame, _)| frame))
     }
 }
