@@ -16,7 +16,7 @@ use super::peer::Peer;
 use crate::events::{Event, Log};
 use crate::net::{self, ConnectOptions, Context, Host};
 use crate::settings::{GinSignals, Settings};
-use crate::transport::Health;
+use crate::transport::{Health, LinkOptions};
 use crate::{Error, Result};
 
 /// One rank's end of a group that is not connected yet.
@@ -26,12 +26,18 @@ pub struct Listener {
     host: Arc<Host>,
     log: Log,
     dev: usize,
+    traffic_class: Option<u8>,
 }
 
 impl Listener {
     /// Listens on the offered device `dev`. The handle must reach every other rank.
-    pub fn new(host: &Arc<Host>, log: Log, dev: usize) -> Result<(Self, [u8; 128])> {
-        let context = Arc::new(Context::new(host, log.clone(), None));
+    pub fn new(
+        host: &Arc<Host>,
+        log: Log,
+        dev: usize,
+        traffic_class: Option<u8>,
+    ) -> Result<(Self, [u8; 128])> {
+        let context = Arc::new(Context::new(host, log.clone(), traffic_class));
         let (listener, handle) = context.listen_many(dev)?;
         Ok((
             Self {
@@ -40,6 +46,7 @@ impl Listener {
                 host: Arc::clone(host),
                 log,
                 dev,
+                traffic_class,
             },
             handle,
         ))
@@ -130,7 +137,10 @@ impl Listener {
             .find(|&member| matches!(fabric.health(member), Health::Up));
         let device = device.ok_or_else(|| Error::remote("the device is down"))?;
         let patience = (self.host.settings().peer_timeout / 4).max(Duration::from_secs(1));
-        Nic::new(fabric, device, patience)
+        let options = LinkOptions {
+            traffic_class: self.traffic_class,
+        };
+        Nic::new(fabric, device, options, patience)
     }
 }
 

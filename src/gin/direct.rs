@@ -23,6 +23,7 @@ pub const LONGEST: usize = 4 << 20;
 pub struct Nic {
     pub transport: Arc<dyn Transport>,
     pub device: usize,
+    options: LinkOptions,
     /// For how long a link may owe a completion.
     patience: Duration,
     scratch_registration: Arc<dyn Registration>,
@@ -35,6 +36,7 @@ impl Nic {
     pub fn new(
         transport: &Arc<dyn Transport>,
         device: usize,
+        options: LinkOptions,
         patience: Duration,
     ) -> Result<Option<Self>> {
         let scratch = Box::new(AtomicU64::new(0));
@@ -51,6 +53,7 @@ impl Nic {
             .map(|scratch_registration| Self {
                 transport: Arc::clone(transport),
                 device,
+                options,
                 patience,
                 scratch_registration,
                 scratch,
@@ -78,14 +81,15 @@ pub struct Direct {
     flight: VecDeque<Operation>,
     /// When the link last showed life, or first had reason to.
     heard: Instant,
-    /// The last write to the peer's GPU that no read has followed.
+    /// The last write. Its completion may come while its bytes are still inside the peer's NIC, so
+    /// a signal that takes another way must wait for a read.
     pub unflushed: Option<Place>,
 }
 
 impl Direct {
     /// `None` if the fabric has no one-sided operations.
     pub fn open(nic: &Arc<Nic>, to_self: bool) -> Result<Option<Self>> {
-        let end = || nic.transport.link(nic.device, &LinkOptions::default());
+        let end = || nic.transport.link(nic.device, &nic.options);
         let mut link = end()?;
         if link.one_sided().is_none() {
             return Ok(None);
@@ -244,9 +248,9 @@ impl Direct {
             self.posted += 1;
             self.flight.extend(queue.pop_front());
             match action {
-                Action::Write if remote.on_gpu => self.unflushed = Some(there),
-                Action::Read if remote.on_gpu => self.unflushed = None,
-                _ => {}
+                Action::Write if link.reads() => self.unflushed = Some(there),
+                Action::Write => link.settle(),
+                Action::Read | Action::Add(_) => {}
             }
         }
         posted

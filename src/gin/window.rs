@@ -32,7 +32,6 @@ impl Window {
                 .registration
                 .as_ref()
                 .map(|registration| registration.remote_key()),
-            on_gpu: self.on_gpu,
         }
     }
 }

@@ -31,7 +31,6 @@ pub struct Advert {
     pub address: u64,
     /// Present if the rank's NIC can reach the window.
     pub key: Option<u64>,
-    pub on_gpu: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,7 +107,7 @@ impl Record {
             }
             Self::Got { found } => (5, 0, found.into(), [0; 3]),
             Self::Register { window, advert } => {
-                let flags = u32::from(advert.key.is_some()) | u32::from(advert.on_gpu) << 1;
+                let flags = u32::from(advert.key.is_some());
                 (
                     6,
                     window,
@@ -166,14 +165,13 @@ impl Record {
             },
             5 => Self::Got { found: small != 0 },
             6 if a.checked_add(b).is_some() => {
-                let (key, on_gpu) = ((small & 1 != 0).then_some(c), small & 2 != 0);
+                let key = (small != 0).then_some(c);
                 Self::Register {
                     window,
                     advert: Advert {
                         len: a,
                         address: b,
                         key,
-                        on_gpu,
                     },
                 }
             }

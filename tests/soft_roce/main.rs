@@ -4,6 +4,7 @@
 #[path = "../support/cc.rs"]
 mod cc;
 mod conformance;
+mod gin;
 mod guest;
 mod link;
 mod recovery;

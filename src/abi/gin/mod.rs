@@ -23,7 +23,7 @@ macro_rules! table {
                 name: P::NAME.as_ptr(),
                 init: Some(setup::init::<P>),
                 devices: Some(setup::devices),
-                listen: Some(setup::listen),
+                listen: Some(setup::listen::<P>),
                 regMrSym: Some(setup::register),
                 regMrSymDmaBuf: Some(setup::register_dmabuf),
                 deregMrSym: Some(setup::deregister),

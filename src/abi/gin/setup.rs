@@ -75,7 +75,7 @@ macro_rules! get_properties {
 get_properties!(properties_v11, v11, ncclNetProperties_v11_t);
 get_properties!(properties_v12, v12, ncclNetProperties_v12_t);
 
-pub(super) unsafe extern "C" fn listen(
+pub(super) unsafe extern "C" fn listen<P: Plugin>(
     _ctx: Ptr,
     dev: c_int,
     handle: Ptr,
@@ -85,8 +85,8 @@ pub(super) unsafe extern "C" fn listen(
     call("listen", || unsafe {
         store(out, "listenComm", ptr::null_mut())?;
         let _guard = latest_log().enter();
-        let (listener, bytes) =
-            Listener::new(&state::host()?, latest_log().clone(), unsigned(dev, "dev")?)?;
+        let (dev, class) = (unsigned(dev, "dev")?, P::traffic_class(None));
+        let (listener, bytes) = Listener::new(&state::host()?, latest_log().clone(), dev, class)?;
         store(handle.cast::<Handle>(), "handle", bytes)?;
         store(out, "listenComm", Box::into_raw(Box::new(listener)).cast())
     })
