@@ -1,4 +1,30 @@
-//! A network plugin for NCCL.
+//! A network plugin for NCCL, and a kit for making others.
+//!
+//! A crate of type `cdylib` implements [`Plugin`] and invokes [`export_plugin!`]. It gets every net
+//! and GIN table under its own name, with set-up, grouped receives, recovery, settings, logs and
+//! counters. This is a whole plugin, over TCP:
+//!
+//! ```
+//! use std::ffi::CStr;
+//! use rustnet::transport::Device;
+//!
+//! struct Acme;
+//!
+//! impl rustnet::Plugin for Acme {
+//!     const NAME: &'static CStr = c"acme";
+//!     const DEFAULTS: &'static [(&str, &str)] = &[("RUSTNET_PEER_TIMEOUT", "120")];
+//!
+//!     fn select_device(_transport: &str, device: &mut Device) -> bool {
+//!         device.name.starts_with("acme")
+//!     }
+//! }
+//!
+//! # #[cfg(any())] // This example links rustnet's own tables.
+//! rustnet::export_plugin!(Acme);
+//! ```
+//!
+//! For a new fabric, return a [`transport::Transport`] from [`Plugin::fabric`]. `docs/vendors.md`
+//! walks through one, and `rustnet check` tests the result without a GPU.
 
 #[doc(hidden)]
 pub mod abi;
@@ -9,6 +35,7 @@ mod error;
 pub mod events;
 mod gin;
 mod knobs;
+#[doc(hidden)]
 pub mod memory;
 #[doc(hidden)]
 pub mod metrics;

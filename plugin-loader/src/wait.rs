@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-/// Paces a polling loop: it yields at first, and sleeps once nothing has happened for a while.
+/// Paces a polling loop: it spins at first, and then sleeps for longer and longer. It does not
+/// yield, which on a busy machine gives up a whole time slice.
 #[derive(Debug, Default)]
 pub struct Backoff(u32);
 
@@ -14,8 +15,8 @@ impl Backoff {
     pub fn pause(&mut self) {
         self.0 = self.0.saturating_add(1);
         match self.0 {
-            ..50 => thread::yield_now(),
-            50..1000 => thread::sleep(Duration::from_micros(20)),
+            ..8 => std::hint::spin_loop(),
+            8..200 => thread::sleep(Duration::from_micros(20)),
             _ => thread::sleep(Duration::from_micros(300)),
         }
     }

@@ -35,10 +35,10 @@ impl<T> Table<T> {
 unsafe impl<T> Sync for Table<T> {}
 
 /// Exports all of NCCL's tables for a [`Plugin`](crate::Plugin). Invoke it once, in a `cdylib`
-/// that depends on this crate with `default-features = false`.
+/// that depends on this crate with `default-features = false`. See the [crate's example](crate).
 #[macro_export]
 macro_rules! export_plugin {
-    ($plugin:ty) => {
+    (@all $plugin:ty) => {
         $crate::export_plugin! { @tables $plugin;
             ncclNetPlugin_v6: ncclNet_v6_t = tables::v6;
             ncclNetPlugin_v7: ncclNet_v7_t = tables::v7;
@@ -60,7 +60,17 @@ macro_rules! export_plugin {
                 $crate::abi::Table::new($crate::abi::$module::$make::<$plugin>());
         )*
     };
+    ($plugin:ty) => {
+        const _: () = assert!(
+            !$crate::abi::EXPORTS_OWN_TABLES,
+            "depend on rustnet with `default-features = false`, or its tables collide with yours"
+        );
+        $crate::export_plugin!(@all $plugin);
+    };
 }
 
+/// Whether this crate exports rustnet's tables.
+pub const EXPORTS_OWN_TABLES: bool = cfg!(feature = "export");
+
 #[cfg(feature = "export")]
-export_plugin!(crate::Rustnet);
+export_plugin!(@all crate::Rustnet);

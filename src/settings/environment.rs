@@ -33,6 +33,17 @@ impl fmt::Display for Source {
 
 /// Environment variables as people meant them: without surrounding spaces, quotes or line ends,
 /// and unset if nothing else is left.
+///
+/// ```
+/// use rustnet::settings::{Environment, Source};
+///
+/// let mut env = Environment::default();
+/// env.set("ACME_LANES", " \"0x10\"\r\n", Source::Environment);
+/// assert_eq!(env.integer("ACME_LANES", 1..=64)?, Some(16));
+/// let error = env.integer("ACME_LANES", 1..=8).unwrap_err();
+/// assert!(error.to_string().contains("ACME_LANES"));
+/// # Ok::<(), rustnet::Error>(())
+/// ```
 #[derive(Clone, Default)]
 pub struct Environment {
     values: BTreeMap<String, (String, Source)>,

@@ -3,6 +3,95 @@
 //! Everything else (handshakes, matching, recovery, fall-back to TCP, GIN) is built on these
 //! traits. A link may fail at any moment and lose whatever it holds: the layers above open
 //! another and send again. No method may wait for the peer.
+//!
+//! Three methods of [`Transport`] and four of [`Link`] make a working fabric. This one is Unix
+//! datagrams:
+//!
+//! ```
+//! use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read};
+//! use std::os::linux::net::SocketAddrExt;
+//! use std::os::unix::net::{SocketAddr, UnixDatagram};
+//! use std::sync::atomic::{AtomicU64, Ordering};
+//!
+//! use rustnet::Result;
+//! use rustnet::transport::{Device, Link, LinkOptions, Transport};
+//!
+//! const PACKET: usize = 32 << 10;
+//!
+//! struct Unix([Device; 1]);
+//!
+//! impl Transport for Unix {
+//!     fn name(&self) -> &'static str {
+//!         "unix"
+//!     }
+//!
+//!     fn devices(&self) -> &[Device] {
+//!         &self.0
+//!     }
+//!
+//!     fn link(&self, _device: usize, _options: &LinkOptions) -> Result<Box<dyn Link>> {
+//!         static COUNT: AtomicU64 = AtomicU64::new(0);
+//!         let number = COUNT.fetch_add(1, Ordering::Relaxed);
+//!         let name = format!("unix-fabric-{}-{number}", std::process::id());
+//!         let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
+//!         socket.set_nonblocking(true)?;
+//!         Ok(Box::new(End { socket, name, packet: vec![0; PACKET], unread: 0..0 }))
+//!     }
+//! }
+//!
+//! struct End {
+//!     socket: UnixDatagram,
+//!     name: String,
+//!     packet: Vec<u8>,
+//!     unread: std::ops::Range<usize>,
+//! }
+//!
+//! impl Link for End {
+//!     fn address(&self) -> Vec<u8> {
+//!         self.name.clone().into()
+//!     }
+//!
+//!     fn connect(&mut self, peer: &[u8]) -> Result<()> {
+//!         if !peer.starts_with(b"unix-fabric-") {
+//!             return Err(rustnet::Error::remote("that is no address of this fabric"));
+//!         }
+//!         Ok(self.socket.connect_addr(&SocketAddr::from_abstract_name(peer)?)?)
+//!     }
+//!
+//!     fn send(&mut self, parts: &[IoSlice<'_>]) -> Result<usize> {
+//!         let Some(part) = parts.iter().find(|part| !part.is_empty()) else { return Ok(0) };
+//!         or_nothing(self.socket.send(&part[..part.len().min(PACKET)]))
+//!     }
+//!
+//!     fn recv(&mut self, parts: &mut [IoSliceMut<'_>]) -> Result<usize> {
+//!         if self.unread.is_empty() {
+//!             self.unread = 0..or_nothing(self.socket.recv(&mut self.packet))?;
+//!         }
+//!         let count = (&self.packet[self.unread.clone()]).read_vectored(parts)?;
+//!         self.unread.start += count;
+//!         Ok(count)
+//!     }
+//! }
+//!
+//! fn or_nothing(result: io::Result<usize>) -> Result<usize> {
+//!     match result {
+//!         Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
+//!         other => Ok(other?),
+//!     }
+//! }
+//!
+//! // What rustnet does with it, with the two ends in different processes:
+//! let fabric = Unix([Device::new("unix0", 0, 10_000)]);
+//! let options = LinkOptions::default();
+//! let (mut ours, mut theirs) = (fabric.link(0, &options)?, fabric.link(0, &options)?);
+//! ours.connect(&theirs.address())?;
+//! theirs.connect(&ours.address())?;
+//! assert_eq!(ours.send(&[IoSlice::new(b"ping")])?, 4);
+//! let mut bytes = [0; 4];
+//! assert_eq!(theirs.recv(&mut [IoSliceMut::new(&mut bytes)])?, 4);
+//! assert_eq!(&bytes, b"ping");
+//! # Ok::<(), rustnet::Error>(())
+//! ```
 
 #[doc(hidden)]
 pub mod tcp;

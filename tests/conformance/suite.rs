@@ -25,6 +25,20 @@ fn v12_passes_everything_with_a_pool() {
     let report = ours("--time-scale 4 -j4 --skip scale/idle", "5");
     assert_eq!((&*report.plugin, report.abi), ("rustnet", 12));
     report.assert_passed(&[]);
+    let detail = |name| {
+        &report
+            .cases
+            .iter()
+            .find(|row| row.name == name)
+            .unwrap()
+            .detail
+    };
+    assert_eq!(detail("transfer/largest"), "1 GiB");
+    let oversize = detail("transfer/oversize-error");
+    assert!(
+        oversize.contains("1048576") && oversize.contains("65536"),
+        "{oversize}"
+    );
 }
 
 #[test]

@@ -64,7 +64,11 @@ impl Ring {
         };
         let path = format!("/proc/{}/fd/{}", number(process)?, number(descriptor)?);
         let check = |path: &str| match fs::read_link(path)?.to_str() {
-            Some(target) if name.starts_with(PREFIX) && target == format!("/memfd:{name} (deleted)") => Ok(()),
+            Some(target)
+                if name.starts_with(PREFIX) && target == format!("/memfd:{name} (deleted)") =>
+            {
+                Ok(())
+            }
             _ => Err(io::Error::from(ErrorKind::NotFound)),
         };
         check(&path)?;
@@ -81,7 +85,16 @@ impl Ring {
         }
         let (access, descriptor) = (libc::PROT_READ | libc::PROT_WRITE, file.as_raw_fd());
         // SAFETY: a new mapping affects no other memory.
-        let base = unsafe { libc::mmap(ptr::null_mut(), len, access, libc::MAP_SHARED, descriptor, 0) };
+        let base = unsafe {
+            libc::mmap(
+                ptr::null_mut(),
+                len,
+                access,
+                libc::MAP_SHARED,
+                descriptor,
+                0,
+            )
+        };
         if base == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
@@ -122,7 +135,11 @@ impl Ring {
         let closed = self.header().closed.0.load(Acquire) != 0;
         let (start, end) = (self.position, self.header().written.0.load(Acquire));
         if self.distance(start, end)? == 0 {
-            return if closed { Err("the peer closed its ring") } else { Ok(0) };
+            return if closed {
+                Err("the peer closed its ring")
+            } else {
+                Ok(0)
+            };
         }
         for part in parts {
             self.advance(part.len(), end, |ring, offset, len| {
@@ -137,7 +154,9 @@ impl Ring {
     /// The bytes in the ring. One of the two counts is the peer's, so it is checked.
     fn distance(&self, read: u64, written: u64) -> Result<usize, &'static str> {
         let distance = written.wrapping_sub(read) as usize;
-        (distance <= self.capacity).then_some(distance).ok_or("the ring is corrupt")
+        (distance <= self.capacity)
+            .then_some(distance)
+            .ok_or("the ring is corrupt")
     }
 
     /// Moves on by `wanted` bytes, but not past `end`. `copy` gets each unbroken stretch: its
@@ -147,7 +166,11 @@ impl Ring {
         while done < total {
             let index = self.position as usize % self.capacity;
             let len = (total - done).min(self.capacity - index);
-            copy(self.base.wrapping_add(1).cast::<u8>().wrapping_add(index), done, len);
+            copy(
+                self.base.wrapping_add(1).cast::<u8>().wrapping_add(index),
+                done,
+                len,
+            );
             self.position += len as u64;
             done += len;
         }

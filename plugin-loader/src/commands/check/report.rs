@@ -1,6 +1,7 @@
 //! Results as a table, JSON or JUnit.
 
 use anyhow::Result;
+use plugin_loader::units::printable;
 use serde::Serialize;
 use serde_json::json;
 
@@ -92,7 +93,7 @@ impl<'a> Report<'a> {
 
     pub fn add(&mut self, row: Row) {
         let (name, level, label) = (row.case.name, row.case.level.name(), row.label());
-        let detail = printable(&row.detail).replace('\n', " ");
+        let detail = printable(&row.detail);
         match self.format {
             Format::Table => {
                 let remark = if row.failed() { "" } else { &detail };
@@ -102,8 +103,9 @@ impl<'a> Report<'a> {
                 );
                 println!("{}", line.trim_end());
                 if row.failed() {
-                    let text = row.explanation() + &printable(&row.output);
-                    text.lines().for_each(|line| println!("      {line}"));
+                    let text = row.explanation() + &row.output;
+                    text.lines()
+                        .for_each(|line| println!("      {}", printable(line)));
                 }
             }
             Format::Markdown => println!("| {label} | `{name}` | {level} | {} |", escape(&detail)),
@@ -198,17 +200,12 @@ impl<'a> Report<'a> {
     }
 }
 
-/// Keeps a plugin's text from steering a terminal or spoiling XML.
-fn printable(text: &str) -> String {
-    let unfit = |c: char| (c.is_control() && c != '\n') || matches!(c, '\u{fffe}' | '\u{ffff}');
-    text.replace(unfit, " ")
-}
-
-/// Keeps it from being taken for XML or Markdown.
+/// Keeps a plugin's text from being taken for XML or Markdown.
 fn escape(text: &str) -> String {
     let escape = |c: char| match "&<>\"'|[]`*\\".contains(c) {
         true => format!("&#{};", c as u32),
         false => c.into(),
     };
-    printable(text).chars().map(escape).collect()
+    let line = |line| printable(line).chars().map(escape).collect::<String>();
+    text.split('\n').map(line).collect::<Vec<_>>().join("\n")
 }

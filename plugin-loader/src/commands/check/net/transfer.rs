@@ -3,7 +3,7 @@
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use plugin_loader::{Buffer, Code, wait, wait_for};
+use plugin_loader::{Buffer, Code, logger, wait, wait_for};
 
 use super::flow::{BLANK, Plan};
 use super::{End, exchange};
@@ -360,5 +360,8 @@ fn failed_with_code<T>(trial: &Trial, mut step: impl FnMut() -> Result<Option<T>
 
 fn oversize_error(trial: &Trial) -> Result<()> {
     ensure!(oversize(trial)?, "neither end got an error");
+    if let Some(warning) = logger::last_warning().filter(|_| !trial.first()) {
+        trial.note(warning);
+    }
     Ok(())
 }
