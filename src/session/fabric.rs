@@ -1,16 +1,18 @@
 //! Moves a session from TCP onto the fabric, and back there after a failure.
 //!
-//! The founder proposes links, the other end answers with its halves, and each link must carry a
-//! ping and its echo. A new epoch then starts on the best that did.
+//! The founder starts rounds until one proves better links than those in use. A new epoch then
+//! starts on them.
 
 mod candidate;
 mod pairs;
+mod round;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use self::candidate::Candidate;
 use self::pairs::Pair;
+use self::round::{Progress, Round};
 use super::note::{FabricOffer, MAX_LISTED, Note, Proposal};
 use super::{Directory, Guard, Session};
 use crate::devices::Offered;
@@ -21,17 +23,10 @@ use crate::settings::TransportChoice;
 use crate::transport::{Health, Link, Transport};
 use crate::{Error, Result};
 
-/// A link that has not echoed by then does not work, unless the peer has not looked at it.
-const PROOF_TIME: Duration = Duration::from_secs(1);
-/// Once some link has echoed, better ones get this long to follow.
-const GRACE: Duration = Duration::from_millis(300);
 /// The pause between rounds grows from the first to the second while nothing changes.
 const RETRY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
 /// Spare links in one round. Later rounds try the rest in turn.
 const SPARES: usize = 6;
-/// Connecting to an address that nobody has can hold this thread in the kernel for a second. A
-/// round gives up on its other links after this long.
-const CONNECT_TIME: Duration = Duration::from_millis(2500);
 /// Rails that are lost sooner, with no message through, were of no use.
 const BRIEF: Duration = Duration::from_secs(5);
 /// After so many of those in a row, and for [`BRIEF`] in all, a ping no longer counts as proof.
@@ -40,16 +35,9 @@ const FUTILE: u32 = 3;
 enum Phase {
     /// The founder proposes again at this time, if ever.
     Resting(Option<Instant>),
-    /// The founder waits for `Answer`.
-    Proposed,
-    /// The founder waits for echoes. `checked`: the peer has looked for pings that had their time.
-    Proving { deadline: Instant, checked: bool },
-    /// The founder waits for `Checked`.
-    Checking,
-    /// A bit for each candidate to move to.
-    Chosen(u32),
-    /// The other end waits for pings.
-    Echoing,
+    Trying(Round),
+    /// With a bit for each candidate to move to.
+    Chosen(Round, u32),
 }
 
 pub struct Negotiator {
@@ -61,9 +49,7 @@ pub struct Negotiator {
     /// One of the ends forbids TCP.
     required: bool,
     phase: Phase,
-    round: u32,
-    round_began: Instant,
-    candidates: Vec<Candidate>,
+    rounds: u32,
     /// How good the rails in use are; zero on TCP.
     score: usize,
     /// Other devices than the chosen ones are worth trying.
@@ -137,9 +123,7 @@ impl Negotiator {
             tried: 0,
             required: ours.required || theirs.required,
             phase: Phase::Resting(Some(now)),
-            round: 0,
-            round_began: now,
-            candidates: Vec::new(),
+            rounds: 0,
             score: 0,
             troubled: false,
             epoch: (now, 0),
@@ -166,95 +150,57 @@ impl Negotiator {
         } else {
             0
         };
-        let first = self.tried % self.spare.len().max(1);
-        let spare = self.spare[first..]
+        let (tried, untried) = self.spare.split_at(self.tried % self.spare.len().max(1));
+        let pairs = self
+            .preferred
             .iter()
-            .chain(&self.spare[..first])
-            .take(wanted);
-        self.candidates.clear();
-        let mut links = Vec::new();
-        for (index, &(ours, theirs)) in self.preferred.iter().chain(spare).enumerate() {
-            let link = self.link(session, ours);
-            let address = link.as_ref().map(|link| link.address()).unwrap_or_default();
-            links.push(Proposal {
-                device: theirs,
-                address,
-            });
-            self.candidates
-                .push(Candidate::new(ours, index < self.preferred.len(), link));
-        }
-        (self.round, self.phase) = (self.round + 1, Phase::Proposed);
-        Note::Propose {
-            round: self.round,
-            links,
-        }
-        .send(&mut session.lock().mux);
+            .chain(untried.iter().chain(tried).take(wanted));
+        let candidates = pairs.enumerate().map(|(index, &(ours, theirs))| {
+            let preferred = index < self.preferred.len();
+            (
+                Candidate::new(ours, preferred, self.link(session, ours)),
+                theirs,
+            )
+        });
+        let candidates = candidates.collect();
+        self.rounds += 1;
+        self.phase = Phase::Trying(Round::propose(session, self.rounds, candidates));
     }
 
     pub fn handle(&mut self, session: &Arc<Session>, note: Note) {
-        let (founder, began) = (session.end.founder, Instant::now());
-        let in_time = || match began.elapsed() < CONNECT_TIME {
-            true => Ok(()),
-            false => Err(Error::remote("not tried")),
-        };
-        match (note, &self.phase) {
-            (Note::Propose { round, links }, _) if !founder => {
-                self.candidates.clear();
-                for Proposal { device, address } in links.into_iter().take(MAX_RAILS + SPARES) {
+        let founder = session.end.founder;
+        match note {
+            Note::Propose { round, links } if !founder => {
+                self.phase = Phase::Resting(None);
+                let half = |Proposal { device, address }| {
                     let link = match address.is_empty() {
                         true => Err(Error::remote("not offered")),
-                        false => in_time().and_then(|()| self.link(session, device)),
+                        false => self.link(session, device),
                     };
                     let mut candidate = Candidate::new(device, false, link);
-                    candidate.then(|link| link.connect(&address));
-                    self.candidates.push(candidate);
-                }
-                let half = |it: &Candidate| {
-                    it.link
-                        .as_ref()
-                        .map(|link| link.address())
-                        .map_err(Error::to_string)
+                    candidate.connect(Ok(address));
+                    candidate
                 };
-                let links = self.candidates.iter().map(half).collect();
-                Note::Answer { round, links }.send(&mut session.lock().mux);
-                (self.round, self.round_began, self.phase) =
-                    (round, Instant::now(), Phase::Echoing);
+                let candidates = links
+                    .into_iter()
+                    .take(MAX_RAILS + SPARES)
+                    .map(half)
+                    .collect();
+                self.phase = Phase::Trying(Round::answer(round, candidates));
             }
-            (Note::Answer { round, links }, Phase::Proposed) if round == self.round => {
-                let mut halves = links.into_iter();
-                for candidate in &mut self.candidates {
-                    let half = halves.next().unwrap_or(Err("no answer".into()));
-                    let half =
-                        half.map_err(|why| Error::remote(format_args!("at the peer: {why:.600}")));
-                    candidate.then(|link| in_time().and(half).and_then(|half| link.connect(&half)));
-                }
-                self.round_began = Instant::now();
-                self.phase = Phase::Proving {
-                    deadline: self.round_began + PROOF_TIME,
-                    checked: false,
-                };
-            }
-            (Note::Check { round }, _) if !founder => {
-                self.candidates.iter_mut().for_each(|it| it.prove(false));
-                Note::Checked { round }.send(&mut session.lock().mux);
-            }
-            (Note::Checked { round }, Phase::Checking) if round == self.round => {
-                self.phase = Phase::Proving {
-                    deadline: began + GRACE,
-                    checked: true,
-                };
-            }
-            (Note::Fallback { reason }, _) if !founder && self.score == 0 && !self.required => {
+            Note::Fallback { reason } if !founder && self.score == 0 && !self.required => {
                 let here = self
                     .loss
                     .as_ref()
                     .map(|loss| format!(" (seen here: {loss})"));
-                fall_back(
-                    &mut session.lock(),
-                    &format!("{reason:.600}{}", here.unwrap_or_default()),
-                );
+                let why = format!("{reason:.600}{}", here.unwrap_or_default());
+                fall_back(&mut session.lock(), &why);
             }
-            _ => {}
+            note => {
+                if let Phase::Trying(round) = &mut self.phase {
+                    round.handle(session, note);
+                }
+            }
         }
     }
 
@@ -264,50 +210,24 @@ impl Negotiator {
         if self.score == 0 {
             self.check_wait(session, now)?;
         }
-        // Echoes mostly come at once, and a path that is blocked need not be watched closely.
-        let pause = ((now - self.round_began) / 8).clamp(Duration::from_micros(200), GRACE / 4);
-        match self.phase {
+        match std::mem::replace(&mut self.phase, Phase::Resting(None)) {
             Phase::Resting(Some(due)) if founder && now >= due => {
-                if self.futile >= FUTILE
-                    && now - self.away_since >= BRIEF
-                    && self.give_up(session, now)?
-                {
+                let futile = self.futile >= FUTILE && now - self.away_since >= BRIEF;
+                if futile && self.give_up(session, None, now)? {
                     self.futile = FUTILE - 1;
                     self.phase = Phase::Resting(Some(now + RETRY.1));
                 } else {
                     self.propose(session);
                 }
             }
-            Phase::Echoing => {
-                self.candidates.iter_mut().for_each(|it| it.prove(false));
-                if self.candidates.iter().any(Candidate::is_open) {
-                    return Ok(Some(now + pause));
+            Phase::Trying(mut round) => match round.advance(session, now) {
+                Progress::Decided => self.phase = self.choose(session, round, now)?,
+                Progress::Waiting(due) => {
+                    self.phase = Phase::Trying(round);
+                    return Ok(due);
                 }
-                // An echo may still be on its way out.
-                return Ok((!self.candidates.is_empty()).then_some(now + GRACE / 4));
-            }
-            Phase::Proving {
-                mut deadline,
-                checked,
-            } => {
-                self.candidates.iter_mut().for_each(|it| it.prove(true));
-                let any_proven = self.candidates.iter().any(Candidate::is_proven);
-                if any_proven {
-                    deadline = deadline.min(now + GRACE);
-                    self.phase = Phase::Proving { deadline, checked };
-                }
-                let mut open = self.candidates.iter().filter(|it| it.is_open());
-                let awaited = open.any(|it| it.preferred || !any_proven);
-                if awaited && now < deadline {
-                    return Ok(Some(deadline.min(now + pause)));
-                } else if awaited && !any_proven && !checked {
-                    self.phase = Phase::Checking;
-                    Note::Check { round: self.round }.send(&mut session.lock().mux);
-                } else {
-                    self.choose(session, now)?;
-                }
-            }
-            _ => {}
+            },
+            phase => self.phase = phase,
         }
         Ok(match self.phase {
             Phase::Resting(due) => due.filter(|_| founder),
@@ -315,9 +235,10 @@ impl Negotiator {
         })
     }
 
-    fn choose(&mut self, session: &Arc<Session>, now: Instant) -> Result<()> {
+    fn choose(&mut self, session: &Arc<Session>, mut round: Round, now: Instant) -> Result<Phase> {
         let proven = || {
-            self.candidates
+            round
+                .candidates
                 .iter()
                 .enumerate()
                 .filter(|(_, it)| it.is_proven())
@@ -327,25 +248,46 @@ impl Negotiator {
             best.extend(proven().take(1));
         }
         if score(best.iter().map(|&(_, candidate)| candidate)) > self.score {
-            self.phase = Phase::Chosen(best.iter().map(|(index, _)| 1 << index).sum());
-            return Ok(());
+            let bits = best.iter().map(|(index, _)| 1 << index).sum();
+            let first = best[0].0;
+            if self.score == 0 {
+                self.report_detour(session, &mut round, first);
+            }
+            return Ok(Phase::Chosen(round, bits));
         }
-        let had_spares = self.candidates.len() > self.preferred.len();
-        let spares_next = !had_spares && !self.spare.is_empty() && self.score == 0;
-        if self.score == 0 && !spares_next {
-            self.give_up(session, now)?;
+        let spares = round.candidates.len() - self.preferred.len();
+        (self.troubled, self.tried) = (true, self.tried + spares);
+        if self.score == 0 {
+            if spares == 0 && !self.spare.is_empty() {
+                return Ok(Phase::Resting(Some(now)));
+            }
+            self.give_up(session, round.candidates.first_mut(), now)?;
         }
-        self.tried += self.candidates.len() - self.preferred.len();
-        self.candidates.clear();
-        self.troubled = true;
         let pause = ((now - self.epoch.0) / 8).clamp(RETRY.0, RETRY.1);
-        self.phase = Phase::Resting(Some(if spares_next { now } else { now + pause }));
-        Ok(())
+        Ok(Phase::Resting(Some(now + pause)))
+    }
+
+    /// Warns if traffic is about to go without a pair of devices that NCCL chose.
+    fn report_detour(&self, session: &Arc<Session>, round: &mut Round, first: usize) {
+        let mut candidates = round.candidates.iter_mut();
+        let Some(failed) = candidates.find(|it| it.preferred && !it.is_proven()) else {
+            return;
+        };
+        let why = &self.explain(Some(failed));
+        if let Ok(link) = &mut round.candidates[first].link {
+            let (peer, route) = (&session.lock().peer(), &link.status().route);
+            session.scope.emit(Event::Rerouted { peer, route, why });
+        }
     }
 
     /// Lets TCP take over and returns true, unless that is forbidden.
-    fn give_up(&mut self, session: &Arc<Session>, now: Instant) -> Result<bool> {
-        let why = self.explain();
+    fn give_up(
+        &self,
+        session: &Arc<Session>,
+        failed: Option<&mut Candidate>,
+        now: Instant,
+    ) -> Result<bool> {
+        let why = self.explain(failed);
         if !self.required {
             let mut state = session.lock();
             fall_back(&mut state, &why);
@@ -379,18 +321,15 @@ impl Negotiator {
         Error::remote(format_args!("no {name} path for {waited:.1?}: {rest}"))
     }
 
-    fn explain(&mut self) -> String {
+    fn explain(&self, failed: Option<&mut Candidate>) -> String {
         let name = self.name();
-        match (
-            self.candidates.first_mut().map(|it| &mut it.link),
-            &self.loss,
-        ) {
+        match (failed.map(|it| &mut it.link), &self.loss) {
             (Some(Ok(link)), _) => format!(
                 "{name} from {} is blocked, though TCP works; check firewalls (RoCE: UDP port 4791), \
                  routes and MTU",
                 link.status().route
             ),
-            (Some(Err(error)), _) => format!("no {name} link works: {error}"),
+            (Some(Err(error)), _) => format!("the {name} link does not work: {error}"),
             (None, Some(loss)) => format!("{name} links keep failing under load: {loss}"),
             (None, None) => format!("{name} links keep failing under load"),
         }
@@ -398,17 +337,15 @@ impl Negotiator {
 
     /// The round and the candidates that the next epoch should start on.
     pub fn chosen(&self) -> Option<(u32, u32)> {
-        match self.phase {
-            Phase::Chosen(bits) => Some((self.round, bits)),
+        match &self.phase {
+            Phase::Chosen(round, bits) => Some((round.number, *bits)),
             _ => None,
         }
     }
 
     /// Whether the founder has reason to drop the links in use for better ones.
     pub fn expects_switch(&self) -> bool {
-        matches!(self.phase, Phase::Echoing)
-            && self.round_began.elapsed() < PROOF_TIME
-            && self.candidates.iter().any(Candidate::is_proven)
+        matches!(&self.phase, Phase::Trying(round) if round.has_echoed())
     }
 
     /// Notes why the links of this epoch are gone.
@@ -425,14 +362,20 @@ impl Negotiator {
         wanted: Option<(u32, u32)>,
         now: Instant,
     ) -> Vec<Rail> {
-        let bits = wanted
-            .filter(|&(round, _)| round == self.round)
-            .map_or(0, |(_, bits)| bits);
-        let all = std::mem::take(&mut self.candidates).into_iter().enumerate();
-        let mut taken: Vec<_> = all
-            .filter(|(index, it)| bits >> index & 1 == 1 && it.is_proven())
-            .map(|(_, it)| it)
-            .collect();
+        let (candidates, bits) = match (
+            std::mem::replace(&mut self.phase, Phase::Resting(None)),
+            wanted,
+        ) {
+            (Phase::Trying(round) | Phase::Chosen(round, _), Some((number, bits)))
+                if number == round.number =>
+            {
+                (round.candidates, bits)
+            }
+            _ => (Vec::new(), 0),
+        };
+        let is_taken = |(index, it): &(usize, Candidate)| bits >> index & 1 == 1 && it.is_proven();
+        let taken = candidates.into_iter().enumerate().filter(is_taken);
+        let mut taken: Vec<_> = taken.map(|(_, it)| it).collect();
         if taken.len() != bits.count_ones() as usize || taken.len() > MAX_RAILS {
             taken.clear();
         }
@@ -449,7 +392,7 @@ impl Negotiator {
         }
         self.score = score(taken.iter());
         self.phase = Phase::Resting(match self.score {
-            0 => Some(now + GRACE * self.futile.saturating_sub(1).min(FUTILE)),
+            0 => Some(now + RETRY.0 / 8 * self.futile.saturating_sub(1).min(FUTILE)),
             score if score < 2 * self.preferred.len() => Some(now + RETRY.0),
             _ => None,
         });

@@ -14,12 +14,14 @@ fn traffic_moves_to_another_device_then_to_tcp_and_back() -> Result<()> {
     traffic.flows_over(FIRST_RAIL)?;
     // The data arrives, and only its acknowledgements are lost.
     guest.drop_rdma(&[0])?;
-    traffic.until(0, |report| report.logged(&["rxe2 10.77.1.1", "10.77.1.2"]))?;
+    traffic.until(0, |report| {
+        report.warnings(&["now takes rxe2", "rxe0 10.77.0.1"]) > 0
+    })?;
     traffic.flows_over(SECOND_RAIL)?;
-    assert_eq!(traffic.report(0)?.warnings(&["TCP"]), 0);
+    assert_eq!(traffic.report(0)?.warnings(&["falling back"]), 0);
     guest.drop_rdma(&[3])?;
     traffic.flows_over(TCP)?;
-    traffic.until(0, |report| report.warnings(&["TCP"]) > 0)?;
+    traffic.until(0, |report| report.warnings(&["falling back"]) > 0)?;
     guest.heal()?;
     traffic.flows_over(FIRST_RAIL)
 }
@@ -64,7 +66,7 @@ fn a_fused_device_uses_a_rail_again_that_returns_with_another_gid_index() -> Res
          ip address add 10.77.0.2/24 dev veth1",
     )?;
     traffic.flows_over(BOTH_RAILS)?;
-    assert_eq!(traffic.report(0)?.warnings(&["TCP"]), 0);
+    assert_eq!(traffic.report(0)?.warnings(&["falling back"]), 0);
     Ok(())
 }
 

@@ -1,9 +1,10 @@
 //! A fabric link on trial.
 
 use std::io::{IoSlice, IoSliceMut};
+use std::sync::mpsc::{self, Receiver, TryRecvError};
 
-use crate::Result;
 use crate::transport::Link;
+use crate::{Error, Result, sys};
 
 /// Longer than any packet, so that a path which drops only large ones fails too.
 static PING: [u8; 9 << 10] = [0; 9 << 10];
@@ -13,6 +14,8 @@ pub struct Candidate {
     /// It joins the devices that NCCL chose.
     pub preferred: bool,
     pub link: Result<Box<dyn Link>>,
+    /// Where the link is while it connects.
+    connecting: Option<Receiver<Result<Box<dyn Link>>>>,
     sent: usize,
     heard: usize,
 }
@@ -23,6 +26,7 @@ impl Candidate {
             device,
             preferred,
             link,
+            connecting: None,
             sent: 0,
             heard: 0,
         }
@@ -33,11 +37,55 @@ impl Candidate {
     }
 
     pub fn is_open(&self) -> bool {
-        self.link.is_ok() && !self.is_proven()
+        self.is_connecting() || (self.link.is_ok() && !self.is_proven())
+    }
+
+    pub fn is_connecting(&self) -> bool {
+        self.connecting.is_some()
+    }
+
+    pub fn address(&self) -> Result<Vec<u8>> {
+        self.link
+            .as_ref()
+            .map(|link| link.address())
+            .map_err(Error::clone)
+    }
+
+    /// Connects on a thread of its own. On RoCE the kernel first looks for the next hop, for a
+    /// whole second if there is none, and every other peer would wait for that.
+    pub fn connect(&mut self, peer: Result<Vec<u8>>) {
+        let late = Err(Error::remote(
+            "the peer's address cannot be resolved in time",
+        ));
+        let (sender, receiver) = mpsc::channel();
+        let started = std::mem::replace(&mut self.link, late).and_then(|mut link| {
+            let peer = peer?;
+            sys::spawn("rustnet-connect", move || {
+                drop(sender.send(link.connect(&peer).map(|()| link)))
+            })
+        });
+        match started {
+            Ok(_) => self.connecting = Some(receiver),
+            Err(error) => self.link = Err(error),
+        }
+    }
+
+    /// Takes the link back if it has finished connecting.
+    pub fn take_connected(&mut self) {
+        match self.connecting.as_ref().map(Receiver::try_recv) {
+            None | Some(Err(TryRecvError::Empty)) => return,
+            Some(Ok(link)) => self.link = link,
+            Some(Err(TryRecvError::Disconnected)) => {}
+        }
+        self.stop_connecting();
+    }
+
+    pub fn stop_connecting(&mut self) {
+        self.connecting = None;
     }
 
     /// Does `act` unless the link has failed, and keeps its error.
-    pub fn then(&mut self, act: impl FnOnce(&mut dyn Link) -> Result<()>) {
+    fn then(&mut self, act: impl FnOnce(&mut dyn Link) -> Result<()>) {
         if let Ok(link) = &mut self.link
             && let Err(error) = act(&mut **link)
         {
