@@ -33,12 +33,18 @@ fn hosts_agree_despite_their_gid_indices_and_mtu() -> Result<()> {
 fn a_unique_local_ipv6_address_is_chosen_and_logged() -> Result<()> {
     let hosts = hosts();
     let mut guest = Guest::enter()?;
-    // One end keeps its IPv4 address, which it would prefer.
+    // One end keeps its IPv4 address, which it would prefer. Each address counts as local only
+    // for packets from the cable, or the kernel would send them over lo.
     guest.change(
         "ip -4 address flush dev veth0
-         ip address add fd77::1/64 dev veth0 nodad; ip address add fd77::2/64 dev veth1 nodad",
+         for n in 0 1; do
+             ip address add fd77::$((n + 1))/64 dev veth$n nodad
+             until ip -6 route del local fd77::$((n + 1)) table local; do sleep 0.1; done
+             ip -6 route add local fd77::$((n + 1)) dev veth$n table 7
+             ip -6 rule add iif veth$n table 7
+         done",
         "ip address del fd77::1/64 dev veth0; ip address del fd77::2/64 dev veth1
-         ip address add 10.77.0.1/24 dev veth0",
+         ip -6 rule flush table 7; ip address add 10.77.0.1/24 dev veth0",
     )?;
     let mut traffic = Traffic::start(&hosts)?;
     traffic.flows_over(FIRST_RAIL)?;

@@ -336,11 +336,14 @@ mod tests {
 
     use super::*;
 
+    /// Offsets at the peer, and their bytes.
+    type Bytes = Vec<(usize, u8)>;
+
     /// One direction of a NIC that places the bytes of all writes in flight in a random order.
     #[derive(Default)]
     struct Wire {
         /// Each write's bytes not yet placed, whether it is gated, and the position it completes.
-        writes: VecDeque<(Vec<(usize, u8)>, bool, Option<u64>)>,
+        writes: VecDeque<(Bytes, bool, Option<u64>)>,
         sent: u64,
         gates: u64,
     }
@@ -348,12 +351,9 @@ mod tests {
     impl Wire {
         fn post(&mut self, ring: &Ring, transfer: Transfer, gated: bool, end: Option<u64>) {
             // SAFETY: a transfer lies within the ring's memory.
-            let byte = |i| {
-                (transfer.to + i, unsafe {
-                    *ring.memory.add(transfer.from + i)
-                })
-            };
-            let bytes = (0..transfer.len).map(byte).collect();
+            let bytes =
+                unsafe { std::slice::from_raw_parts(ring.memory.add(transfer.from), transfer.len) };
+            let bytes = (transfer.to..).zip(bytes.iter().copied()).collect();
             self.writes.push_back((bytes, gated, end));
         }
 
