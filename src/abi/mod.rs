@@ -5,6 +5,8 @@
 //! not used after its close call, and a buffer stays valid until its request is done or its
 //! region is deregistered.
 
+#[cfg(test)]
+mod allocation;
 mod boundary;
 mod comm;
 mod connect;

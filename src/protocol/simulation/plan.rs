@@ -134,7 +134,7 @@ fn mixed(rng: &mut Rng) -> Plan {
 
 /// One tag takes up much of the window, or all of it, while the receiver wants only another.
 fn crowded(rng: &mut Rng) -> Plan {
-    let (wanted, unwanted) = (rng.usize(24..32), [12, rng.usize(10..20)][rng.usize(..2)]);
+    let (wanted, unwanted) = (rng.usize(28..36), [12, rng.usize(10..20)][rng.usize(..2)]);
     let messages: Vec<_> = (0..wanted + unwanted)
         .map(|index| {
             let size = MAX_EAGER - rng.usize(..if index < wanted { MAX_EAGER / 2 } else { 2000 });
@@ -142,7 +142,7 @@ fn crowded(rng: &mut Rng) -> Plan {
         })
         .collect();
     Plan {
-        depths: (MAX_SENDS / 2, rng.usize(1..4)),
+        depths: (rng.usize(1..5), rng.usize(1..9)),
         gpu: (false, false),
         ..plain(rng, &messages)
     }
