@@ -5,14 +5,15 @@
 
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use super::outbox::{Operation, Work};
 use super::requests::Requests;
 use super::window::Span;
 use super::wire::{Advert, Place};
+use crate::memory::Page;
 use crate::transport::{self, Action, Link, LinkOptions, Memory, Registration, Transport};
 use crate::{Error, Result};
 
@@ -28,7 +29,7 @@ pub struct Nic {
     patience: Duration,
     scratch_registration: Arc<dyn Registration>,
     /// Takes the results of adds and flushes, which nobody reads.
-    scratch: Box<AtomicU64>,
+    scratch: Box<MaybeUninit<Page>>,
 }
 
 impl Nic {
@@ -39,7 +40,7 @@ impl Nic {
         options: LinkOptions,
         patience: Duration,
     ) -> Result<Option<Self>> {
-        let scratch = Box::new(AtomicU64::new(0));
+        let scratch = Box::new_uninit();
         let address = scratch.as_ptr() as usize;
         let memory = Memory {
             address,

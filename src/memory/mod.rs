@@ -5,5 +5,5 @@ pub mod cuda;
 mod region;
 
 pub(crate) use copy::{Copier, DIRECT_LANDING, copy_in_order};
-pub(crate) use region::Span;
 pub use region::{Buffer, Region};
+pub(crate) use region::{Page, Span};

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::{Buffer, MAX_RECEIVES};
-use crate::memory::Span;
+use crate::memory::{Page, Span};
 use crate::protocol::MAX_RAILS;
 use crate::sys::lock;
 use crate::transport::{
@@ -23,16 +23,12 @@ const SILENCE: Duration = Duration::from_secs(1);
 const POLLS_PER_LOOK: u32 = 1024;
 const ATTEMPTS: u8 = 3;
 
-/// Alone on its page, since registering pins whole ones.
-#[repr(align(65536))]
-struct Scratch(#[expect(dead_code, reason = "only the NIC uses it")] u8);
-
 /// A link from a device to itself.
 struct Loop {
     // Dropped in this order.
     link: Box<dyn Link>,
     registration: Arc<dyn Registration>,
-    scratch: Box<MaybeUninit<Scratch>>,
+    scratch: Box<MaybeUninit<Page>>,
     polls: u32,
 }
 
