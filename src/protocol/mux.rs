@@ -1,19 +1,21 @@
 //! All the comms of one session, over one control stream.
 
-use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+mod lifecycle;
+mod requests;
+mod table;
 
-use crossbeam_utils::sync::Unparker;
+use std::collections::VecDeque;
+
+pub use requests::Waiting;
+pub(super) use table::{Comms, Role};
 
 use super::bulk::{Bulk, Way};
-use super::frame::{Frame, Piece, Proof};
-use super::receiver::{Landing, Receiver};
-use super::sender::Sender;
+use super::frame::{Frame, Proof};
 use super::stream::{Inbox, Outbox};
-use super::{MAX_GROUP, REPLAY_LIMIT, WINDOW, violation};
-use crate::memory::{Buffer, Copier, Region};
+use super::{REPLAY_LIMIT, violation};
+use crate::memory::Copier;
 use crate::transport::Link;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// This side's number for a comm. It is reused once both sides have closed the comm.
 pub type CommId = u32;
@@ -22,7 +24,6 @@ pub type CommId = u32;
 const ACK_EVERY: usize = 256 << 10;
 /// Only a peer that asks for replies and never acknowledges them gets the outbox this far.
 const OUTBOX_LIMIT: usize = 16 * REPLAY_LIMIT;
-const MAX_REASON: usize = 600;
 
 /// Why the control stream stopped.
 #[derive(Debug)]
@@ -57,13 +58,6 @@ pub struct Totals {
     pub bytes_received: u64,
 }
 
-/// The comm that has waited longest with no request finishing.
-#[derive(Clone, Copy, Debug)]
-pub struct Waiting {
-    pub sending: bool,
-    pub age: Duration,
-}
-
 /// What the comms share.
 #[derive(Default)]
 pub(super) struct Common {
@@ -77,93 +71,6 @@ pub(super) struct Common {
     pub exposed: usize,
     /// Requests that callers have yet to collect.
     pub open_requests: usize,
-}
-
-pub(super) enum Role {
-    Send(Sender),
-    Receive(Receiver),
-}
-
-pub(super) struct Comm {
-    pub role: Role,
-    /// Until the peer has answered `Open`: the proof that it must give.
-    awaited: Option<Proof>,
-    /// Once set, `Close` has been sent or will answer `Opened`.
-    error: Option<Error>,
-    /// The peer will say no more about it.
-    peer_closed: bool,
-    released: bool,
-    waker: Option<Unparker>,
-    /// How many requests had been collected at some time, with others waiting ever since.
-    sample: Option<(u32, Instant)>,
-}
-
-impl Comm {
-    pub(super) fn wake(&self) {
-        if let Some(waker) = &self.waker {
-            waker.unpark();
-        }
-    }
-
-    fn check(&self) -> Result<()> {
-        self.error.clone().map_or(Ok(()), Err)
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Comms {
-    table: Vec<Option<Box<Comm>>>,
-    free: Vec<CommId>,
-    /// Those that the peer has not closed.
-    live: usize,
-}
-
-impl Comms {
-    pub(super) fn get(&mut self, id: CommId) -> Result<&mut Comm> {
-        let comm = self
-            .table
-            .get_mut(id as usize)
-            .and_then(Option::as_deref_mut);
-        comm.ok_or_else(|| violation(format_args!("it named comm {id}, which is not open")))
-    }
-
-    pub(super) fn iter(&mut self) -> impl Iterator<Item = (CommId, &mut Comm)> {
-        (0..)
-            .zip(&mut self.table)
-            .filter_map(|(id, comm)| Some((id, comm.as_deref_mut()?)))
-    }
-
-    fn add(&mut self, role: impl FnOnce(CommId) -> Role, awaited: Option<Proof>) -> CommId {
-        let id = self.free.pop().unwrap_or_else(|| {
-            self.table.push(None);
-            self.table.len() as CommId - 1
-        });
-        let role = role(id);
-        let comm = Comm {
-            role,
-            awaited,
-            error: None,
-            peer_closed: false,
-            released: false,
-            waker: None,
-            sample: None,
-        };
-        self.table[id as usize] = Some(Box::new(comm));
-        self.live += 1;
-        id
-    }
-
-    fn update(&mut self, id: CommId, peer_closed: bool, released: bool) {
-        let Ok(comm) = self.get(id) else { return };
-        let newly_closed = peer_closed && !comm.peer_closed;
-        comm.peer_closed |= peer_closed;
-        comm.released |= released;
-        if comm.peer_closed && comm.released {
-            self.table[id as usize] = None;
-            self.free.push(id);
-        }
-        self.live -= usize::from(newly_closed);
-    }
 }
 
 /// One side of a session: its comms, and the control stream in both directions.
@@ -184,7 +91,6 @@ pub struct Mux {
     used: bool,
 }
 
-/// The control stream.
 impl Mux {
     /// Sends whatever the peer is waiting for, and with it everything else.
     pub fn flush(&mut self, link: &mut dyn Link) -> Result<()> {
@@ -395,327 +301,5 @@ impl Mux {
 
     pub fn totals(&self) -> Totals {
         self.common.totals
-    }
-}
-
-/// Opening and closing comms.
-impl Mux {
-    /// Asks the peer for a comm to its listener `listen`. It must answer with `awaited`.
-    pub fn open(&mut self, listen: u64, label: u64, proof: Proof, awaited: Proof) -> CommId {
-        let from = self
-            .comms
-            .add(|id| Role::Send(Sender::new(id)), Some(awaited));
-        self.common.out.push(Frame::Open {
-            from,
-            listen,
-            label,
-            proof,
-        });
-        self.used = true;
-        from
-    }
-
-    pub fn is_open(&mut self, id: CommId) -> Result<bool> {
-        let comm = self.comms.get(id)?;
-        comm.awaited
-            .map_or(Ok(true), |_| comm.check().map(|()| false))
-    }
-
-    /// If the comm `may_use_gpu` memory, nothing is sent eagerly until it is known not to.
-    pub fn admit(&mut self, opening: &Opening, proof: Proof, may_use_gpu: bool) -> CommId {
-        let from = self.comms.add(
-            |_| Role::Receive(Receiver::new(opening.from, may_use_gpu)),
-            None,
-        );
-        let credit = if may_use_gpu { 0 } else { WINDOW };
-        self.common.out.push(Frame::Opened {
-            comm: opening.from,
-            from,
-            credit,
-            proof,
-        });
-        self.used = true;
-        from
-    }
-
-    pub fn refuse(&mut self, opening: &Opening, reason: &str) {
-        self.common.out.push(Frame::Close {
-            comm: opening.from,
-            misuse: true,
-            reason: reason.as_bytes(),
-        });
-    }
-
-    fn opened(&mut self, id: CommId, from: u32, credit: u32, proof: Proof) -> Result<()> {
-        let comm = self.comms.get(id)?;
-        let (Role::Send(sender), true) = (&mut comm.role, comm.awaited == Some(proof)) else {
-            return Err(violation(
-                "it accepted a comm without proof of the handle's secret",
-            ));
-        };
-        comm.awaited = None;
-        sender.opened(from, credit);
-        if comm.error.is_some() {
-            self.common.out.push(Frame::Close {
-                comm: from,
-                misuse: false,
-                reason: b"it gave up connecting",
-            });
-        }
-        Ok(())
-    }
-
-    fn closed(&mut self, id: CommId, misuse: bool, reason: &[u8]) -> Result<()> {
-        self.comms.get(id)?;
-        let kind = if misuse {
-            ErrorKind::InvalidUsage
-        } else {
-            ErrorKind::Remote
-        };
-        let reason = String::from_utf8_lossy(&reason[..reason.len().min(MAX_REASON)]);
-        self.fail(
-            id,
-            Error::new(kind, format_args!("the peer ended this comm: {reason}")),
-        );
-        self.comms.update(id, true, false);
-        Ok(())
-    }
-
-    /// Ends a comm at both ends. Messages that have arrived whole can still be received.
-    pub(super) fn fail(&mut self, id: CommId, error: Error) {
-        let Ok(comm @ Comm { error: None, .. }) = self.comms.get(id) else {
-            return;
-        };
-        let (peer, reachable) = match &mut comm.role {
-            Role::Send(sender) => (sender.peer, sender.abandon(&mut self.common)),
-            Role::Receive(receiver) => (receiver.peer, receiver.abandon(&error, &mut self.common)),
-        };
-        self.fence_wanted |= reachable;
-        if comm.awaited.is_none() {
-            let (text, misuse) = (error.to_string(), error.kind() == ErrorKind::InvalidUsage);
-            let reason = &text.as_bytes()[..text.len().min(MAX_REASON)];
-            self.common.out.push(Frame::Close {
-                comm: peer,
-                misuse,
-                reason,
-            });
-        }
-        comm.error = Some(error);
-        comm.wake();
-    }
-
-    /// Ends every comm. The peer is not waited for.
-    pub fn fail_all(&mut self, error: &Error) {
-        for id in 0..self.comms.table.len() as CommId {
-            self.fail(id, error.clone());
-            self.comms.update(id, true, false);
-        }
-    }
-
-    /// Ends every comm, as their owner would.
-    pub fn close_all(&mut self) {
-        for id in 0..self.comms.table.len() as CommId {
-            self.fail(
-                id,
-                Error::remote("its communicator was destroyed or aborted; see that rank's log"),
-            );
-        }
-    }
-
-    /// The owner is done with the comm.
-    pub fn release(&mut self, id: CommId) {
-        self.fail(id, Error::remote("it was closed, as when a communicator is destroyed or aborted; see that rank's log"));
-        if let Ok(comm) = self.comms.get(id) {
-            self.common.open_requests -= comm.role.activity().0;
-            comm.waker = None;
-        }
-        self.comms.update(id, false, true);
-    }
-
-    /// Fails the comm if an unfinished request uses `region`. Returns whether it has failed.
-    pub fn withdraw(&mut self, id: CommId, region: &Region) -> bool {
-        let Ok(comm) = self.comms.get(id) else {
-            return false;
-        };
-        let in_use = match &comm.role {
-            Role::Send(sender) => sender.uses(region),
-            Role::Receive(receiver) => receiver.uses(region),
-        };
-        let failed = in_use || comm.error.is_some();
-        if in_use {
-            self.fail(
-                id,
-                Error::remote(
-                    "memory was deregistered in mid-transfer, as when a communicator is aborted",
-                ),
-            );
-        }
-        failed
-    }
-
-    pub fn note_gpu_memory(&mut self, id: CommId) {
-        if let Ok(Comm {
-            role: Role::Receive(receiver),
-            ..
-        }) = self.comms.get(id)
-        {
-            receiver.has_gpu_memory = true;
-        }
-    }
-
-    pub fn set_waker(&mut self, id: CommId, waker: Unparker) {
-        if let Ok(comm) = self.comms.get(id) {
-            comm.waker = Some(waker);
-        }
-    }
-
-    /// For sends that finished because the link took their bytes.
-    pub fn wake_all(&mut self) {
-        self.comms.iter().for_each(|(_, comm)| comm.wake());
-    }
-
-    pub fn check(&mut self, id: CommId) -> Result<()> {
-        self.comms.get(id)?.check()
-    }
-
-    /// Comms that the peer has not closed.
-    pub fn live_comms(&self) -> usize {
-        self.comms.live
-    }
-
-    pub fn was_used(&self) -> bool {
-        self.used
-    }
-
-    /// Ages requests by sampling, so that no message pays for reading the clock.
-    pub fn longest_wait(&mut self, now: Instant) -> Option<Waiting> {
-        let waits = self.comms.iter().filter_map(|(_, comm)| {
-            let (open, collected) = comm.role.activity();
-            let refused = matches!(&comm.role, Role::Send(sender) if sender.refused);
-            if (open == 0 && !refused) || comm.error.is_some() {
-                comm.sample = None;
-                return None;
-            }
-            let since = comm
-                .sample
-                .filter(|sample| sample.0 == collected)
-                .map_or(now, |sample| sample.1);
-            comm.sample = Some((collected, since));
-            Some(Waiting {
-                sending: matches!(comm.role, Role::Send(_)),
-                age: now.saturating_duration_since(since),
-            })
-        });
-        waits.max_by_key(|waiting| waiting.age)
-    }
-}
-
-impl Role {
-    /// Requests open, and collected so far.
-    fn activity(&self) -> (usize, u32) {
-        match self {
-            Self::Send(sender) => (sender.open(), sender.collected),
-            Self::Receive(receiver) => (receiver.open(), receiver.collected),
-        }
-    }
-}
-
-fn wrong_direction() -> Error {
-    Error::new(
-        ErrorKind::InvalidArgument,
-        "a comm carries data one way only",
-    )
-}
-
-/// Requests.
-impl Mux {
-    /// Returns the request's slot, or `None` to be asked again.
-    ///
-    /// # Safety
-    /// `buffer` stays readable and unchanged until the request is done, or the comm has failed
-    /// and the links that it had then are gone.
-    pub unsafe fn send(&mut self, id: CommId, buffer: Buffer<'_>, tag: i32) -> Result<Option<u8>> {
-        let comm = self.comms.get(id)?;
-        comm.check()?;
-        let Role::Send(sender) = &mut comm.role else {
-            return Err(wrong_direction());
-        };
-        // SAFETY: the caller's promise.
-        let outcome = unsafe { sender.post(buffer, tag, &mut self.common) };
-        outcome.inspect_err(|error| self.fail(id, error.clone()))
-    }
-
-    pub fn collect_send(&mut self, id: CommId, slot: u8) -> Result<Option<usize>> {
-        let comm = self.comms.get(id)?;
-        let Role::Send(sender) = &mut comm.role else {
-            return Err(wrong_direction());
-        };
-        // The receiver may have closed on getting bytes that the link has not reported gone.
-        let link_busy = self.link_busy && comm.error.is_none();
-        match sender.collect(slot, link_busy, &mut self.common)? {
-            None => comm.check().map(|()| None),
-            done => Ok(done),
-        }
-    }
-
-    /// Returns the request's slot, or `None` to be asked again. A GPU kernel reads `polled`
-    /// buffers while they fill.
-    ///
-    /// # Safety
-    /// The buffers stay writable, and are otherwise unused, for as long as in [`Self::send`].
-    pub unsafe fn receive(
-        &mut self,
-        id: CommId,
-        buffers: &[(Buffer<'_>, i32)],
-        polled: bool,
-    ) -> Result<Option<u8>> {
-        let comm = self.comms.get(id)?;
-        let Role::Receive(receiver) = &mut comm.role else {
-            return Err(wrong_direction());
-        };
-        // SAFETY: the caller's promise.
-        let outcome = unsafe { receiver.post(buffers, polled, &mut self.common) };
-        outcome.inspect_err(|error| self.fail(id, error.clone()))
-    }
-
-    pub fn collect_receive(
-        &mut self,
-        id: CommId,
-        slot: u8,
-        sizes: &mut [usize; MAX_GROUP],
-    ) -> Result<Option<usize>> {
-        let comm = self.comms.get(id)?;
-        let Role::Receive(receiver) = &mut comm.role else {
-            return Err(wrong_direction());
-        };
-        match receiver.collect(slot, sizes, &mut self.common)? {
-            None => comm.check().map(|()| None),
-            done => Ok(done),
-        }
-    }
-
-    /// Where a piece that is arriving on a lane goes. After an error the lane is useless.
-    pub fn begin_piece(&mut self, piece: &Piece) -> Result<Landing> {
-        self.with_receiver(piece, |receiver, _| receiver.begin(piece))
-    }
-
-    /// The piece given to [`Self::begin_piece`] is in place.
-    pub fn end_piece(&mut self, piece: &Piece) -> Result<()> {
-        self.with_receiver(piece, |receiver, common| receiver.end(piece, common))
-    }
-
-    fn with_receiver<T>(
-        &mut self,
-        piece: &Piece,
-        act: impl FnOnce(&mut Receiver, &mut Common) -> Result<T>,
-    ) -> Result<T> {
-        let comm = self.comms.get(piece.comm.get())?;
-        comm.check()?;
-        let Role::Receive(receiver) = &mut comm.role else {
-            return Err(wrong_direction());
-        };
-        let outcome = act(receiver, &mut self.common);
-        comm.wake();
-        outcome.inspect_err(|error| self.fail(piece.comm.get(), error.clone()))
     }
 }

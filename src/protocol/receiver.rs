@@ -1,21 +1,21 @@
 //! The receiving end of one comm: matches messages to posted buffers, in order for each tag.
 
+mod posted;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::frame::{Frame, Piece, Target};
+use self::posted::{Posted, merge};
+use super::frame::{Frame, Piece};
 use super::mux::Common;
 use super::{
-    EAGER_OVERHEAD, MAX_GROUP, MAX_MESSAGE, MAX_RECEIVES, MAX_SENDS, REFUND, WINDOW, oversize,
-    violation,
+    EAGER_OVERHEAD, MAX_GROUP, MAX_MESSAGE, MAX_RECEIVES, MAX_SENDS, REFUND, WINDOW, violation,
 };
-use crate::memory::{Buffer, Region, Span};
+use crate::memory::{Buffer, Region};
 use crate::{Error, ErrorKind, Result};
 
 /// Buffers are announced ahead until this many small messages have come in a row.
 const ANNOUNCE_STREAK: u8 = 4;
-/// Far more gaps in one message than its lanes can leave.
-const MAX_GAPS: usize = 4096;
 
 /// Where the bytes of a piece go.
 #[derive(Clone, Copy, Debug)]
@@ -23,22 +23,6 @@ pub struct Landing {
     pub address: usize,
     /// A GPU kernel reads them as they arrive.
     pub polled: bool,
-}
-
-#[derive(Default)]
-struct Posted {
-    /// Its place in `buffers`, under a count that tells it from earlier ones there.
-    id: u32,
-    /// `None` once nothing more may be written to it.
-    span: Option<Span>,
-    polled: bool,
-    /// The sender has been told of it.
-    exposed: bool,
-    size: Option<usize>,
-    /// Sorted, and never adjacent.
-    landed: Vec<Range<u32>>,
-    /// Pieces that lanes are in the middle of.
-    writers: u32,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -500,54 +484,4 @@ impl Receiver {
             .for_each(|posted| posted.close(common));
         common.exposed < exposed
     }
-}
-
-impl Posted {
-    fn set_size(&mut self, size: usize) -> Result<()> {
-        let capacity = self.span.as_ref().map_or(0, |span| span.len);
-        if size > capacity {
-            return Err(oversize(size, capacity));
-        }
-        if *self.size.get_or_insert(size) != size {
-            return Err(violation("it gave one message two sizes"));
-        }
-        Ok(())
-    }
-
-    /// `payload` must end within the size that was set.
-    fn write(&self, offset: usize, payload: &[u8], common: &mut Common) -> Result<()> {
-        let Some(span) = &self.span else {
-            return Ok(());
-        };
-        // SAFETY: the buffer is ours while `span` is set, and `set_size` held the size to it.
-        unsafe { common.copier.write(span, offset, payload, self.polled) }
-    }
-
-    fn expose(&mut self, common: &mut Common) -> Target {
-        let Some(span) = &self.span else {
-            return Target::default();
-        };
-        common.exposed += usize::from(!std::mem::replace(&mut self.exposed, true));
-        common.bulk.target(self.id, span, self.polled)
-    }
-
-    fn close(&mut self, common: &mut Common) {
-        self.span = None;
-        common.exposed -= usize::from(std::mem::take(&mut self.exposed));
-    }
-}
-
-fn merge(ranges: &mut Vec<Range<u32>>, mut new: Range<u32>) -> Result<()> {
-    let at = ranges.partition_point(|range| range.end <= new.start);
-    if ranges.get(at).is_some_and(|next| next.start < new.end) || ranges.len() > MAX_GAPS {
-        return Err(violation("its pieces overlap, or leave too many gaps"));
-    }
-    if ranges.get(at).is_some_and(|next| next.start == new.end) {
-        new.end = ranges.remove(at).end;
-    }
-    match ranges[..at].last_mut() {
-        Some(previous) if previous.end == new.start => previous.end = new.end,
-        _ => ranges.insert(at, new),
-    }
-    Ok(())
 }

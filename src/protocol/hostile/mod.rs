@@ -2,6 +2,8 @@
 
 mod handshake;
 mod mux;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut, Read};
@@ -186,44 +188,4 @@ pub fn frames(data: &[u8]) {
             .chain(&body)
             .flat_map(|word| word.to_le_bytes()),
     ));
-}
-
-#[cfg(test)]
-mod tests {
-    fn run(body: fn(&[u8]), rounds: u64, longest: usize) {
-        for seed in 0..rounds {
-            let mut rng = fastrand::Rng::with_seed(seed);
-            let mut data = vec![0; rng.usize(..=longest)];
-            rng.fill(&mut data);
-            assert!(
-                std::panic::catch_unwind(|| body(&data)).is_ok(),
-                "with seed {seed}"
-            );
-        }
-    }
-
-    #[test]
-    fn handles() {
-        run(super::handle, 2000, 140);
-    }
-
-    #[test]
-    fn frames() {
-        run(super::frames, 20_000, 80);
-    }
-
-    #[test]
-    fn handshakes() {
-        run(super::handshake, 1000, 400);
-    }
-
-    #[test]
-    fn a_whole_mux_and_a_lane() {
-        run(super::mux, 2000, 600);
-    }
-
-    #[test]
-    fn notes() {
-        run(super::notes, 500, 400);
-    }
 }

@@ -10,9 +10,9 @@ use crate::protocol::frame::{Frame, MAX_TAIL, Piece, Target};
 use crate::protocol::lane::{Incoming, Landing, Sink, Step};
 use crate::protocol::{CommId, LINE, MAX_GROUP, MAX_RAILS, Mux, Notice, Opening};
 
-const PROOF: [u8; 16] = [7; 16];
+pub(super) const PROOF: [u8; 16] = [7; 16];
 const LONGEST: u32 = 140 << 10;
-static FILLER: [u8; LONGEST as usize] = [0x55; LONGEST as usize];
+pub(super) static FILLER: [u8; LONGEST as usize] = [0x55; LONGEST as usize];
 const MOST_BLOCKS: usize = 600;
 
 struct Request {
@@ -95,9 +95,10 @@ impl Victim {
             7..14 => {
                 let piece = self.piece(choices);
                 self.lane.0.feed(piece.as_bytes());
-                self.lane
-                    .0
-                    .feed(&FILLER[..choices.near(piece.len.get()).min(LONGEST) as usize]);
+                // Often only half, so that other frames find a piece under way.
+                let len =
+                    choices.near(piece.len.get()).min(LONGEST) as usize >> (choices.below(3) / 2);
+                self.lane.0.feed(&FILLER[..len]);
             }
             14..34 if !self.comms.is_empty() => self.post(comm, sending, choices),
             _ => {
@@ -422,81 +423,5 @@ impl Sink for Checked<'_> {
 
     fn end(&mut self, piece: &Piece) -> Result<()> {
         self.0.end_piece(piece)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::protocol::{Fault, MAX_SENDS, WINDOW};
-
-    fn linked() -> (Mux, Pipe, CommId) {
-        let mut mux = Mux::default();
-        mux.resume(1, 0, &[], Way::Lanes).unwrap();
-        let opening = Opening {
-            from: 0,
-            listen: 0,
-            label: 0,
-            proof: PROOF,
-        };
-        let comm = mux.admit(&opening, PROOF, false);
-        (mux, Pipe::default(), comm)
-    }
-
-    #[test]
-    fn a_comm_holds_only_so_much_for_a_late_receiver() {
-        let (comm, tag, payload) = (0, 0, &FILLER[..1000]);
-        let offer = Frame::Offer {
-            comm,
-            tag,
-            size: 1,
-            slot: 0,
-        };
-        for (frame, most) in [
-            (Frame::Eager { comm, tag, payload }, WINDOW as usize / 1000),
-            (offer, MAX_SENDS),
-        ] {
-            let (mut mux, mut pipe, comm) = linked();
-            pipe.feed(&encoded(frame).repeat(most + 1));
-            while mux.read(&mut pipe).unwrap() {}
-            assert!(
-                mux.check(comm)
-                    .unwrap_err()
-                    .to_string()
-                    .contains("broke the protocol")
-            );
-        }
-    }
-
-    #[test]
-    fn replies_that_are_never_acknowledged_end_the_session() {
-        let (mut mux, mut pipe, _) = linked();
-        let open = encoded(Frame::Open {
-            from: 0,
-            listen: 0,
-            label: 0,
-            proof: PROOF,
-        });
-        let reason = " ".repeat(MAX_TAIL);
-        let fault = (0..2000).find_map(|_| {
-            pipe.feed(&open);
-            let fault = mux.read(&mut pipe).err();
-            while let Some(Notice::Open(opening)) = mux.next_notice() {
-                mux.refuse(&opening, &reason);
-            }
-            fault
-        });
-        assert!(matches!(fault, Some(Fault::Peer(_))));
-    }
-
-    #[test]
-    fn acknowledgements_alone_do_not_pile_up_at_the_peer() {
-        let (mut mux, mut pipe, _) = linked();
-        pipe.feed(&encoded(Frame::Ack { offset: 0 }).repeat(30_000));
-        while mux.read(&mut pipe).unwrap() {}
-        mux.flush(&mut pipe).unwrap();
-        let said = pipe.said();
-        let last = Frame::decode(&said[said.len() - 12..]).unwrap();
-        assert!(matches!(last, Some((Frame::Ack { offset: 1.. }, _))));
     }
 }

@@ -1,0 +1,139 @@
+//! Posting and collecting requests, and the pieces that lanes bring for them.
+
+use std::time::{Duration, Instant};
+
+use super::table::Role;
+use super::{CommId, Common, Mux};
+use crate::memory::Buffer;
+use crate::protocol::MAX_GROUP;
+use crate::protocol::frame::Piece;
+use crate::protocol::receiver::{Landing, Receiver};
+use crate::{Error, ErrorKind, Result};
+
+/// The comm that has waited longest with no request finishing.
+#[derive(Clone, Copy, Debug)]
+pub struct Waiting {
+    pub sending: bool,
+    pub age: Duration,
+}
+
+fn wrong_direction() -> Error {
+    Error::new(
+        ErrorKind::InvalidArgument,
+        "a comm carries data one way only",
+    )
+}
+
+impl Mux {
+    /// Returns the request's slot, or `None` to be asked again.
+    ///
+    /// # Safety
+    /// `buffer` stays readable and unchanged until the request is done, or the comm has failed
+    /// and the links that it had then are gone.
+    pub unsafe fn send(&mut self, id: CommId, buffer: Buffer<'_>, tag: i32) -> Result<Option<u8>> {
+        let comm = self.comms.get(id)?;
+        comm.check()?;
+        let Role::Send(sender) = &mut comm.role else {
+            return Err(wrong_direction());
+        };
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { sender.post(buffer, tag, &mut self.common) };
+        outcome.inspect_err(|error| self.fail(id, error.clone()))
+    }
+
+    pub fn collect_send(&mut self, id: CommId, slot: u8) -> Result<Option<usize>> {
+        let comm = self.comms.get(id)?;
+        let Role::Send(sender) = &mut comm.role else {
+            return Err(wrong_direction());
+        };
+        // The receiver may have closed on getting bytes that the link has not reported gone.
+        let link_busy = self.link_busy && comm.error.is_none();
+        match sender.collect(slot, link_busy, &mut self.common)? {
+            None => comm.check().map(|()| None),
+            done => Ok(done),
+        }
+    }
+
+    /// Returns the request's slot, or `None` to be asked again. A GPU kernel reads `polled`
+    /// buffers while they fill.
+    ///
+    /// # Safety
+    /// The buffers stay writable, and are otherwise unused, for as long as in [`Self::send`].
+    pub unsafe fn receive(
+        &mut self,
+        id: CommId,
+        buffers: &[(Buffer<'_>, i32)],
+        polled: bool,
+    ) -> Result<Option<u8>> {
+        let comm = self.comms.get(id)?;
+        let Role::Receive(receiver) = &mut comm.role else {
+            return Err(wrong_direction());
+        };
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { receiver.post(buffers, polled, &mut self.common) };
+        outcome.inspect_err(|error| self.fail(id, error.clone()))
+    }
+
+    pub fn collect_receive(
+        &mut self,
+        id: CommId,
+        slot: u8,
+        sizes: &mut [usize; MAX_GROUP],
+    ) -> Result<Option<usize>> {
+        let comm = self.comms.get(id)?;
+        let Role::Receive(receiver) = &mut comm.role else {
+            return Err(wrong_direction());
+        };
+        match receiver.collect(slot, sizes, &mut self.common)? {
+            None => comm.check().map(|()| None),
+            done => Ok(done),
+        }
+    }
+
+    /// Ages requests by sampling, so that no message pays for reading the clock.
+    pub fn longest_wait(&mut self, now: Instant) -> Option<Waiting> {
+        let waits = self.comms.iter().filter_map(|(_, comm)| {
+            let (open, collected) = comm.role.activity();
+            let refused = matches!(&comm.role, Role::Send(sender) if sender.refused);
+            if (open == 0 && !refused) || comm.error.is_some() {
+                comm.sample = None;
+                return None;
+            }
+            let since = comm
+                .sample
+                .filter(|sample| sample.0 == collected)
+                .map_or(now, |sample| sample.1);
+            comm.sample = Some((collected, since));
+            Some(Waiting {
+                sending: matches!(comm.role, Role::Send(_)),
+                age: now.saturating_duration_since(since),
+            })
+        });
+        waits.max_by_key(|waiting| waiting.age)
+    }
+
+    /// Where a piece that is arriving on a lane goes. After an error the lane is useless.
+    pub fn begin_piece(&mut self, piece: &Piece) -> Result<Landing> {
+        self.with_receiver(piece, |receiver, _| receiver.begin(piece))
+    }
+
+    /// The piece given to [`Self::begin_piece`] is in place.
+    pub fn end_piece(&mut self, piece: &Piece) -> Result<()> {
+        self.with_receiver(piece, |receiver, common| receiver.end(piece, common))
+    }
+
+    fn with_receiver<T>(
+        &mut self,
+        piece: &Piece,
+        act: impl FnOnce(&mut Receiver, &mut Common) -> Result<T>,
+    ) -> Result<T> {
+        let comm = self.comms.get(piece.comm.get())?;
+        comm.check()?;
+        let Role::Receive(receiver) = &mut comm.role else {
+            return Err(wrong_direction());
+        };
+        let outcome = act(receiver, &mut self.common);
+        comm.wake();
+        outcome.inspect_err(|error| self.fail(piece.comm.get(), error.clone()))
+    }
+}
