@@ -230,6 +230,10 @@ impl Mux {
         rails: &[usize],
         way: Way,
     ) -> Result<()> {
+        // Frames of an earlier epoch with this number would come back to life.
+        if epoch <= self.common.epoch {
+            return Err(violation("it went back to an earlier epoch"));
+        }
         self.common.out.rewind(peer_received)?;
         self.inbox.discard();
         self.fence_wanted = false;
