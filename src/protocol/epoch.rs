@@ -33,3 +33,49 @@ pub fn judge(request: &Request, standing: Standing, mux: &Mux) -> Option<u32> {
     }
     ours.max(theirs).checked_add(1)
 }
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::TryFromBytes;
+
+    use super::*;
+    use crate::protocol::bulk::Way;
+
+    /// What an end in epoch 5 says to a request from `epoch`.
+    fn verdict(purpose: Purpose, epoch: u32, standing: Standing) -> Option<u32> {
+        let mut mux = Mux::default();
+        mux.resume(5, 0, &[], Way::Lanes).unwrap();
+        let request = Request {
+            purpose,
+            epoch: epoch.into(),
+            received: 0.into(),
+            ..Request::try_read_from_bytes(&[1; size_of::<Request>()]).unwrap()
+        };
+        judge(&request, standing, &mux)
+    }
+
+    const ASKING: Standing = Standing {
+        founder: true,
+        asking: true,
+        confirmed: true,
+        linked: true,
+    };
+
+    /// If both won, each would drop the other's link, and they would start again.
+    #[test]
+    fn of_two_requests_that_cross_only_the_founders_wins() {
+        let other = Standing {
+            founder: false,
+            ..ASKING
+        };
+        assert_eq!(verdict(Purpose::Resume, 5, ASKING), None);
+        assert_eq!(verdict(Purpose::Resume, 5, other), Some(6));
+        assert_eq!(verdict(Purpose::Resume, u32::MAX, other), None);
+    }
+
+    #[test]
+    fn a_lane_joins_only_the_epoch_that_it_was_dialled_in() {
+        let verdicts = [4, 5, 6].map(|epoch| verdict(Purpose::Lane, epoch, ASKING));
+        assert_eq!(verdicts, [None, Some(5), None]);
+    }
+}
