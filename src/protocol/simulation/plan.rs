@@ -134,7 +134,7 @@ fn mixed(rng: &mut Rng) -> Plan {
 
 /// One tag takes up much of the window, or all of it, while the receiver wants only another.
 fn crowded(rng: &mut Rng) -> Plan {
-    let (wanted, unwanted) = (rng.usize(28..36), [12, rng.usize(10..20)][rng.usize(..2)]);
+    let (wanted, unwanted) = (rng.usize(60..90), [12, rng.usize(10..20)][rng.usize(..2)]);
     let messages: Vec<_> = (0..wanted + unwanted)
         .map(|index| {
             let size = MAX_EAGER - rng.usize(..if index < wanted { MAX_EAGER / 2 } else { 2000 });
@@ -182,13 +182,13 @@ fn flood(rng: &mut Rng) -> Plan {
 /// The comms of one schedule, and whether they move enough bytes to need roomy links.
 pub fn draw(rng: &mut Rng) -> (Vec<Plan>, bool) {
     let heavy = match rng.u16(..1000) {
-        0..15 => vec![crowded(rng)],
-        15..20 => vec![numerous(rng)],
-        25..30 => vec![flood(rng)],
+        0..6 => vec![crowded(rng)],
+        6..11 => vec![numerous(rng)],
+        11..16 => vec![flood(rng)],
         // Together, more than the replay buffer takes.
-        35..37 => (0..10).map(|_| flood(rng)).collect(),
+        16..18 => (0..10).map(|_| flood(rng)).collect(),
         // Long enough to give way to other comms in mid-message.
-        37..39 => {
+        18..20 => {
             let longest = message(rng, 0, LARGEST);
             vec![plain(rng, &[longest])]
         }
