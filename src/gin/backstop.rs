@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::sync::Parker;
 
-use super::engine::{Engine, STUCK};
+use super::engine::{Engine, Pace, STUCK};
 use crate::events::{Event, Log};
 use crate::{Error, ErrorKind};
 
@@ -68,7 +68,7 @@ impl Shared {
                 continue;
             };
             // The engine keeps the error for the next caller.
-            let _ = engine.advance();
+            let _ = engine.advance(Pace::Woken);
             let idle = engine.is_idle();
             drop(engine);
             last_round = Some(Instant::now());

@@ -179,6 +179,7 @@ pub struct Receiver {
 
 impl Receiver {
     pub fn new(comm: RecvComm) -> Self {
+        comm.stand_by();
         Self {
             comm,
             batch: vec![0; BATCH],
@@ -187,8 +188,9 @@ impl Receiver {
         }
     }
 
-    /// Whether there is a record to read, after looking for a new batch if need be.
-    pub fn fill(&mut self) -> Result<bool> {
+    /// Whether there is a record to read, after looking for a new batch if need be. Unless we
+    /// `listen` on the network ourselves, that finds only what the service thread has brought.
+    pub fn fill(&mut self, listen: bool) -> Result<bool> {
         if !self.unread.is_empty() {
             return Ok(true);
         }
@@ -202,7 +204,7 @@ impl Receiver {
             self.posted = unsafe { self.comm.irecv(&[(buffer, BATCH_TAG)], false) }?;
         }
         if let Some(slot) = self.posted
-            && let Some(len) = self.test(slot)?
+            && let Some(len) = self.test(slot, listen)?
         {
             (self.posted, self.unread) = (None, 0..len);
         }
@@ -244,7 +246,7 @@ impl Receiver {
 
     /// Whether the bulk message of `len` bytes has arrived.
     pub fn test_bulk(&self, slot: u8, len: usize) -> Result<bool> {
-        match self.test(slot)? {
+        match self.test(slot, true)? {
             Some(got) if got != len => Err(Error::remote(format_args!(
                 "it announced {len} bytes and sent {got}"
             ))),
@@ -252,8 +254,13 @@ impl Receiver {
         }
     }
 
-    fn test(&self, slot: u8) -> Result<Option<usize>> {
+    fn test(&self, slot: u8, listen: bool) -> Result<Option<usize>> {
         let mut sizes = [0; 8];
-        Ok(self.comm.test(slot, &mut sizes)?.map(|_| sizes[0]))
+        let test = if listen {
+            RecvComm::test
+        } else {
+            RecvComm::peek
+        };
+        Ok(test(&self.comm, slot, &mut sizes)?.map(|_| sizes[0]))
     }
 }

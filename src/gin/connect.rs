@@ -193,5 +193,5 @@ impl<'a> Patience<'a> {
 
 /// Sleeps for longer the longer something has already taken.
 pub fn pause(waited: Duration) {
-    thread::sleep((waited / 8).clamp(Duration::from_micros(20), Duration::from_millis(10)));
+    thread::sleep((waited / 16).clamp(Duration::from_micros(20), Duration::from_millis(50)));
 }

@@ -17,9 +17,22 @@ use crate::memory::cuda;
 use crate::transport::Health;
 use crate::{Error, Result};
 
+/// Listening to a peer is a system call, so in a large group the idle ones take turns.
+const IDLE_PEERS_PER_ROUND: usize = 8;
 const INSPECT_EVERY: Duration = Duration::from_millis(100);
 /// After this long without a copy finishing, the user is told why that may be.
 pub const STUCK: Duration = Duration::from_secs(10);
+
+/// How soon the next round will come, which decides what a round does about idle peers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Pace {
+    /// At once: it listens to those whose turn it is, and skips the others.
+    Spinning,
+    /// After a pause: it also takes what the service thread has brought from the others.
+    Pausing,
+    /// When a comm completes something: it leaves all listening to the service thread.
+    Woken,
+}
 
 pub struct Engine {
     // Declared first, so that comms and links end before the windows do.
@@ -77,21 +90,26 @@ impl Engine {
                 && self.peers.iter().all(Peer::is_idle)
     }
 
-    pub fn advance(&mut self) -> Result<()> {
+    pub fn advance(&mut self, pace: Pace) -> Result<()> {
         self.status()?;
         self.round += 1;
-        self.step().inspect_err(|error| self.fail(error))
+        self.step(pace).inspect_err(|error| self.fail(error))
     }
 
-    fn step(&mut self) -> Result<()> {
+    fn step(&mut self, pace: Pace) -> Result<()> {
         if let Some(copier) = &mut self.local.copier {
             copier.downloads.poll()?;
             copier.uploads.poll()?;
         }
         // This rank comes last: what it sends to others has further to go.
+        let turn = (self.round % self.peers.len().div_ceil(IDLE_PEERS_PER_ROUND) as u64) as usize;
         let (before, after) = self.peers.split_at_mut(self.rank + 1);
-        for peer in after.iter_mut().chain(before) {
-            peer.advance(&mut self.local)?;
+        for (index, peer) in after.iter_mut().chain(before).enumerate() {
+            let its_turn = pace != Pace::Woken && index / IDLE_PEERS_PER_ROUND == turn;
+            let listen = its_turn || !peer.is_idle();
+            if listen || pace != Pace::Spinning {
+                peer.advance(&mut self.local, listen)?;
+            }
         }
         let Local {
             signals, copier, ..

@@ -9,7 +9,7 @@ use crossbeam_utils::sync::{Parker, Unparker};
 
 use super::backstop::Shared;
 use super::connect::{Patience, pause};
-use super::engine::Engine;
+use super::engine::{Engine, Pace};
 use super::peer::Peer;
 use super::requests::{Request, Status};
 use super::window::Window;
@@ -68,14 +68,14 @@ impl Group {
     ) -> Result<()> {
         loop {
             let mut engine = self.shared.lock();
-            engine.advance()?;
+            engine.advance(Pace::Pausing)?;
             let waited_for = || engine.peers.iter().filter(|peer| !ready(peer));
             let gone = waited_for().find_map(Peer::gone);
             let missing: Vec<_> = waited_for().map(|peer| peer.name.clone()).collect();
             drop(engine);
             let over = gone.map_or_else(|| patience.over(missing.into_iter()), Err);
-            self.unparker.unpark();
             if over.inspect_err(|error| self.shared.lock().fail(error))? {
+                self.unparker.unpark();
                 return Ok(());
             }
         }
@@ -209,7 +209,7 @@ impl Group {
             .unflushed_get
             .take_if(|place| place.window == number);
         // The peers should hear of it before their NICs can be refused.
-        let _ = engine.advance();
+        let _ = engine.advance(Pace::Pausing);
         self.unparker.unpark();
         if window.on_gpu {
             engine.finish_copies()
@@ -226,7 +226,7 @@ impl Group {
         );
         loop {
             let mut engine = self.shared.lock();
-            let failed = engine.advance().is_err();
+            let failed = engine.advance(Pace::Pausing).is_err();
             if done(&engine) || failed || start.elapsed() > limit {
                 return done(&engine);
             }
@@ -281,7 +281,7 @@ impl Group {
 
     fn round(&self, engine: &mut Engine) -> Result<()> {
         self.shared.polled.store(true, Ordering::Relaxed);
-        let result = engine.advance();
+        let result = engine.advance(Pace::Spinning);
         // The caller may never come back to finish what this round began.
         self.unparker.unpark();
         result

@@ -161,6 +161,7 @@ impl Peer {
         self.is_drained()
             && self.inbox.is_empty()
             && self.link_settled()
+            && !self.owes_adds_stopped
             && self
                 .comms
                 .as_ref()
@@ -168,11 +169,12 @@ impl Peer {
     }
 
     /// An error is fatal to the group.
-    pub fn advance(&mut self, local: &mut Local) -> Result<()> {
-        self.step(local).map_err(|error| error.context(&self.name))
+    pub fn advance(&mut self, local: &mut Local, listen: bool) -> Result<()> {
+        self.step(local, listen)
+            .map_err(|error| error.context(&self.name))
     }
 
-    fn step(&mut self, local: &mut Local) -> Result<()> {
+    fn step(&mut self, local: &mut Local, listen: bool) -> Result<()> {
         if self.ending.is_none() {
             if let Err(error) = self.route(local) {
                 self.fence(&error, local);
@@ -180,7 +182,7 @@ impl Peer {
             if self.is_self {
                 self.deliver_here(local)?
             } else {
-                self.exchange(local)?
+                self.exchange(local, listen)?
             }
         }
         let receiver = self.comms.as_ref().map(|(_, receiver)| receiver);
@@ -290,7 +292,7 @@ impl Peer {
         Ok(())
     }
 
-    fn exchange(&mut self, local: &mut Local) -> Result<()> {
+    fn exchange(&mut self, local: &mut Local, listen: bool) -> Result<()> {
         let Some((sender, receiver)) = &mut self.comms else {
             return Ok(());
         };
@@ -299,7 +301,7 @@ impl Peer {
             let sent = sender.advance(&mut self.outbox, local);
             self.send_failed = sent.err().map(|error| (Instant::now(), error));
         }
-        match (receiver.fill(), &self.send_failed) {
+        match (receiver.fill(listen), &self.send_failed) {
             (Ok(true), _) => {}
             (Err(error), _) => self.lose(error, local),
             (Ok(false), Some((since, error))) if since.elapsed() > GOODBYE => {

@@ -181,6 +181,18 @@ impl RecvComm {
         done.map_err(|error| state.blame(&error))
     }
 
+    /// Like [`Self::test`], but moves no bytes, and so leaves that to the service thread.
+    pub fn peek(&self, slot: u8, sizes: &mut [usize; MAX_GROUP]) -> Result<Option<usize>> {
+        let mut state = self.session.lock();
+        let outcome = state.mux.collect_receive(self.id, slot, sizes);
+        outcome.map_err(|error| state.blame(&error))
+    }
+
+    /// Says that one receive is always posted, so that it is not reported as a wait for the peer.
+    pub fn stand_by(&self) {
+        self.session.lock().mux.set_standing(self.id, 1);
+    }
+
     /// Makes received bytes visible to the GPU. `None` means that they already are.
     ///
     /// # Safety

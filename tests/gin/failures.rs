@@ -137,6 +137,20 @@ fn puts_for_a_window_or_a_rank_that_is_gone_are_dropped_and_gets_fail() -> Resul
 }
 
 #[test]
+fn an_idle_group_is_not_reported_as_waiting() -> Result<()> {
+    ranks::enter(|rank| {
+        let _group = join(rank)?;
+        std::thread::sleep(std::time::Duration::from_millis(2500));
+        let lines = plugin_loader::logger::lines();
+        let waits = lines.iter().find(|line| line.text.contains("waiting for"));
+        ensure!(waits.is_none(), "{waits:?}");
+        rank.barrier()
+    });
+    let launch = Launch::this_test(2).env("RUSTNET_PEER_TIMEOUT", "2");
+    launch.run::<()>().map(drop)
+}
+
+#[test]
 fn off_offers_no_device() -> Result<()> {
     ranks::enter(|_| table()?.init().and_then(|_| table()?.devices()));
     let counts = Launch::this_test(2)

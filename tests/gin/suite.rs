@@ -70,7 +70,7 @@ fn each_broken_plugin_is_caught_by_its_case() -> Result<()> {
             "written afterwards",
         ),
         ("reads_its_argument", "gin/foreign-query", "NCCL's memory"),
-        ("writes_device_handle", "gin/each-table", "SIGSEGV"),
+        ("writes_device_handle", "gin/each-table", "signal 11"),
         ("refuses_when_busy", "gin/no-back-pressure", "no request"),
         ("two_handles", "gin/handles", "ginHandle is 0x8"),
         ("claims_gpu_memory", "gin/properties", "ptrSupport 3"),

@@ -3,6 +3,8 @@
 use std::ffi::c_int;
 use std::ptr::{self, null_mut};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
@@ -15,6 +17,8 @@ use crate::{Buffer, Handle, wait};
 pub const STRICT_ORDER: u64 = 1;
 /// The flag for signals that no kernel resets.
 pub const NEVER_RESET: u64 = 2;
+
+const CROWD: usize = 16;
 
 /// A `collComm` and its contexts.
 #[derive(Debug)]
@@ -309,6 +313,10 @@ impl Group {
 
     /// Calls `ginProgress`, if there is one.
     pub fn progress(&self) -> Result<()> {
+        // The ranks of a large group share a few cores here, and would starve each other.
+        if self.ranks > CROWD {
+            thread::sleep(Duration::from_micros(500) * self.ranks as u32);
+        }
         if self.plugin.has(Slot::Progress) {
             call!(self.plugin, Progress "ginProgress"(self.target => Opaque));
         }

@@ -90,12 +90,19 @@ impl Mux {
         }
     }
 
+    /// Keeps `count` open requests of a comm out of [`Self::longest_wait`].
+    pub fn set_standing(&mut self, id: CommId, count: usize) {
+        if let Ok(comm) = self.comms.get(id) {
+            comm.standing = count;
+        }
+    }
+
     /// Ages requests by sampling, so that no message pays for reading the clock.
     pub fn longest_wait(&mut self, now: Instant) -> Option<Waiting> {
         let waits = self.comms.iter().filter_map(|(_, comm)| {
             let (open, collected) = comm.role.activity();
             let refused = matches!(&comm.role, Role::Send(sender) if sender.refused);
-            if (open == 0 && !refused) || comm.error.is_some() {
+            if (open <= comm.standing && !refused) || comm.error.is_some() {
                 comm.sample = None;
                 return None;
             }

@@ -26,6 +26,8 @@ pub struct Comm {
     peer_closed: bool,
     released: bool,
     pub waker: Option<Unparker>,
+    /// Receives that are always posted, and that nobody waits for.
+    pub standing: usize,
     /// How many requests had been collected at some time, with others waiting ever since.
     pub sample: Option<(u32, Instant)>,
 }
@@ -83,6 +85,7 @@ impl Comms {
             peer_closed: false,
             released: false,
             waker: None,
+            standing: 0,
             sample: None,
         };
         self.table[id as usize] = Some(Box::new(comm));

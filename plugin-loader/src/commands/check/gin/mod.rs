@@ -5,7 +5,7 @@ pub mod operations;
 pub mod setup;
 
 use anyhow::{Context, Result};
-use plugin_loader::gin::{AllToAll, Group, Plugin};
+use plugin_loader::gin::{AllToAll, Group, PROXY, Plugin};
 
 use super::trial::Trial;
 
@@ -13,26 +13,18 @@ use super::trial::Trial;
 fn tables(trial: &Trial) -> Result<(Vec<Plugin>, plugin_loader::Context)> {
     let net = trial.init()?;
     let mut tables = Plugin::all(net.plugin().library());
-    trial.skip_unless(
-        !tables.is_empty(),
-        "it exports no GIN or RMA table with a data path",
-    )?;
-    let has_devices = |table: &Plugin| {
-        table
+    tables.retain(|table| {
+        let has_devices = table
             .init()
             .and_then(|_| table.devices())
-            .is_ok_and(|count| count > 0)
-    };
-    tables.retain(has_devices);
-    trial.skip_unless(!tables.is_empty(), "it offers no GIN device")?;
-    // Its kernels drive the NIC themselves, and NCCL makes no data call.
-    let on_gpu = |table: &Plugin| {
-        table
-            .properties(0)
-            .is_ok_and(|device| device.device_type > 2)
-    };
-    tables.retain(|table| !on_gpu(table));
-    trial.skip_unless(!tables.is_empty(), "its GIN runs on the GPU")?;
+            .is_ok_and(|count| count > 0);
+        // The kernels of the higher types drive the NIC themselves, and NCCL makes no data call.
+        has_devices
+            && !table
+                .properties(0)
+                .is_ok_and(|device| device.device_type > PROXY)
+    });
+    trial.skip_unless(!tables.is_empty(), "it offers no device for proxy GIN")?;
     std::mem::forget(net.clone());
     Ok((tables, net))
 }

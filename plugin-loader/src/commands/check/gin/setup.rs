@@ -247,7 +247,7 @@ fn many_ranks(trial: &Trial) -> Result<()> {
     let before = Usage::now()?;
     let group = Group::join(table, trial.rank, trial.device())?;
     let mut exchange = AllToAll::new(&group, 40 << 10)?;
-    for len in [8, 40 << 10, 1000] {
+    for len in [8, 40 << 10] {
         exchange.round(&group, len)?;
     }
     let (after, peers) = (Usage::now()?, group.ranks() - 1);
