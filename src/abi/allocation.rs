@@ -181,10 +181,8 @@ fn exchange(sender: &mut Side, receiver: &mut Side) {
             {
                 let mut done = 0;
                 // SAFETY: the request is open.
-                assert_eq!(
-                    unsafe { comm::test(*request, &mut done, null_mut()) },
-                    ncclSuccess
-                );
+                let code = unsafe { comm::test(*request, &mut done, null_mut()) };
+                assert_eq!(code, ncclSuccess);
                 if done == 1 {
                     *request = null_mut();
                 }
