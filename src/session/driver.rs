@@ -239,6 +239,9 @@ impl Driver {
                 about.addresses.truncate(MAX_LISTED);
                 let session = Arc::clone(&self.session);
                 let mut state = session.lock();
+                if state.observed.pid.is_some() {
+                    return Err(Error::remote("it introduced itself twice"));
+                }
                 let short = |text: &str| text.chars().take(128).collect();
                 let observed = &mut state.observed;
                 (observed.host, observed.labels) = (short(&about.host), short(&about.labels));

@@ -189,8 +189,10 @@ impl<'a> Guard<'a> {
     /// it may have exited since.
     pub fn lose_links(&mut self, why: Error) {
         for _ in 0..64 {
-            if !matches!(self.try_receive(), Ok(true)) {
-                break;
+            match self.try_receive() {
+                Ok(true) => {}
+                Err(Fault::Peer(error)) => return self.end(Ending::Failed(error)),
+                _ => break,
             }
         }
         self.drop_links(why);
