@@ -199,6 +199,8 @@ void windowSignals(Rank& r) {
 
 #if SINCE(2, 30, 7)
 void hostRma(Rank& r, bool graph) {
+  // A first launch while the stream waits is a hazard of its own.
+  verify<<<1, 1, 0, r.stream>>>(r.recv, r.rank, ranks, 0, 0, r.result);
   for (size_t bytes : Sizes) {
     auto enqueue = [&] {
       std::vector<ncclWaitSignalDesc_t> waits;

@@ -153,6 +153,7 @@ pub const SETTINGS: &[Setting] = &[
             settings.gin_context = match text.to_ascii_lowercase().as_str() {
                 "shared" => CopyContext::Shared,
                 "private" => CopyContext::Private,
+                "green" => CopyContext::Green,
                 _ => return Err(MALFORMED),
             };
             Ok(())
