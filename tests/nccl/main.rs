@@ -117,7 +117,7 @@ fn every_check_passes_with_each_rank_as_a_host() {
     assert_eq!(report["checks"].as_array().unwrap().len(), 20);
     let log = host.read("logs/3ranks-bootstrap-try1-rank2.log");
     let settings = "NCCL_HOSTID=host2\nNCCL_SOCKET_IFNAME=lo\nNCCL_OOB_NET_ENABLE=1\n";
-    assert!(log.contains(settings), "{log}");
+    assert!(log.contains(settings) && !log.contains("CUDA_"), "{log}");
 }
 
 #[test]
@@ -244,6 +244,7 @@ fn a_comparison_gives_ratios_and_a_plot_from_clean_settings() {
     assert!(host.read("rustnet-nccl.svg").contains("Socket, tuned"));
     let log = |n: usize| host.read(&format!("2ranks-contender{n}-rank0.log"));
     assert!(log(0).contains("NCCL_HOSTID=host0") && log(0).contains("NCCL_HOSTID=host1"));
+    assert!(log(0).contains("MAX_CONNECTIONS=32\nCUDA_DEVICE_MAX_COPY_CONNECTIONS=2\n"));
     assert!(log(1).contains("NCCL_MIN_NCHANNELS=3"));
     assert!(log(2).contains("network Socket") && !log(2).contains("NCHANNELS"));
 }

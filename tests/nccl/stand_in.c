@@ -137,8 +137,9 @@ int ncclCommInitRank(Comm **comm, int size, Id id, int rank) {
   const int lost = rank == 1 && (fault("fall-back") || (fault("forget") && destroyed));
   const char *net = lost || !strcmp(getenv("NCCL_NET_PLUGIN"), "none") ? "Socket" : "rustnet";
   printf("NCCL INFO Using network %s\nNCCL INFO Channel 00/0 [send] via NET/%s/0\n", net, net);
-  const char *shown[] = {"NCCL_HOSTID", "NCCL_SOCKET_IFNAME", "NCCL_OOB_NET_ENABLE", "NCCL_MIN_NCHANNELS"};
-  for (int i = 0; i < 4; i++)
+  const char *shown[] = {"NCCL_HOSTID", "NCCL_SOCKET_IFNAME", "NCCL_OOB_NET_ENABLE", "NCCL_MIN_NCHANNELS",
+                         "CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_DEVICE_MAX_COPY_CONNECTIONS"};
+  for (size_t i = 0; i < sizeof shown / sizeof *shown; i++)
     if (getenv(shown[i])) printf("%s=%s\n", shown[i], getenv(shown[i]));
   *comm = malloc(sizeof **comm);
   **comm = (Comm){.id = id, .rank = rank, .size = size};

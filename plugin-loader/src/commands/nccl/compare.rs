@@ -4,6 +4,8 @@
 //! their turns. At each size one sample of every setting picks the finalists, whose figures then
 //! come from fresh, alternating samples: the best of many noisy samples would flatter the tuning.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail, ensure};
 use plugin_loader::units::format_size;
 
@@ -34,6 +36,8 @@ const SWEEP: [[u32; 3]; 12] = [
     [4, 1, 4],
     [4, 4, 0],
 ];
+/// Allowed for each rank to start. The driver serves one process at a time.
+const START: Duration = Duration::from_secs(2);
 const FINALISTS: usize = 2;
 /// How long a sample should take.
 const SAMPLE_SECONDS: f64 = 0.012;
@@ -101,7 +105,11 @@ pub fn run(site: &mut Site, args: &Args, output: Output, ranks: usize) -> Result
         failures: Vec::new(),
     };
     let sizes = args.sizes();
+    let timeout = race.site.timeout;
+    let starting = START * (race.contenders.len() * ranks) as u32;
+    race.site.set_timeout(timeout + starting);
     let built_in = race.warm_up(sizes.last().map_or(BULK, |&last| last.min(BULK)))?;
+    race.site.set_timeout(timeout);
     let mut comparison = Comparison {
         ranks,
         built_in,

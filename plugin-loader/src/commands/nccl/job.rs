@@ -171,7 +171,10 @@ fn with_environment(mut launch: Launch, site: &Site, plan: &Plan) -> Launch {
     }
     if plan.threads {
         // Else two ranks' streams can share a hardware queue, where each kernel waits for the other.
-        launch = launch.env("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+        // Each copy engine would get as many, and a dozen such processes exhaust the GPU's queues.
+        launch = launch
+            .env("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+            .env("CUDA_DEVICE_MAX_COPY_CONNECTIONS", "2");
     }
     plan.env
         .iter()

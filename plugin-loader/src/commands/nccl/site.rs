@@ -67,22 +67,30 @@ impl Site {
     pub fn new(args: &Args) -> Result<Self> {
         let timeout = Duration::from_secs(args.timeout);
         let mut world = args.meeting.join()?;
-        if let Some(world) = &mut world {
-            world.set_timeout(2 * timeout + Duration::from_secs(60));
-        }
         let found = survey(args, world.as_ref().map_or(0, World::local_rank));
         let (mut about, place) = agree(&mut world, found)?;
         let places = gather(&mut world, Ok(place))?;
         let gpus: HashSet<_> = places.iter().map(|place| place.1).collect();
         about.hosts = HashSet::<_>::from_iter(places.iter().map(|place| &place.0)).len();
         about.posing = about.hosts == 1 || gpus.len() < places.len();
-        Ok(Self {
+        let mut site = Self {
             about,
             world,
             timeout,
             logs: args.logs.clone(),
             scratch: tempfile::tempdir().context("cannot make a temporary directory")?,
-        })
+        };
+        site.set_timeout(timeout);
+        Ok(site)
+    }
+
+    /// Sets how long ranks may stay silent.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+        if let Some(world) = &mut self.world {
+            // Another process first has to find that its rank is stuck, and end it.
+            world.set_timeout(2 * timeout + Duration::from_secs(60));
+        }
     }
 
     /// Whether this process writes the report.
