@@ -103,11 +103,16 @@ impl Engine {
         }
         // This rank comes last: what it sends to others has further to go.
         let turn = (self.round % self.peers.len().div_ceil(IDLE_PEERS_PER_ROUND) as u64) as usize;
+        let last = self.peers.len() - 1;
         let (before, after) = self.peers.split_at_mut(self.rank + 1);
         for (index, peer) in after.iter_mut().chain(before).enumerate() {
             let its_turn = pace != Pace::Woken && index / IDLE_PEERS_PER_ROUND == turn;
             let listen = its_turn || !peer.is_idle();
             if listen || pace != Pace::Spinning {
+                // So the others' payloads get their event before ours are queued behind them.
+                if let Some(copier) = self.local.copier.as_mut().filter(|_| index == last) {
+                    copier.downloads.mark_if_due()?;
+                }
                 peer.advance(&mut self.local, listen)?;
             }
         }

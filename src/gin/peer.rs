@@ -48,6 +48,8 @@ pub struct Peer {
     /// Whether its NIC may be adding to ours.
     it_adds: bool,
     send_failed: Option<(Instant, Error)>,
+    /// Whether we have said goodbye, which the peer answers by closing its comms.
+    leaving: bool,
     ending: Option<Ending>,
 }
 
@@ -72,6 +74,7 @@ impl Peer {
             owes_adds_stopped: false,
             it_adds: false,
             send_failed: None,
+            leaving: false,
             ending: None,
         }
     }
@@ -113,6 +116,7 @@ impl Peer {
     }
 
     pub fn tell(&mut self, record: Record) {
+        self.leaving |= record == Record::Bye;
         if self.ending.is_none() {
             self.outbox.tell(record);
         }
@@ -268,10 +272,12 @@ impl Peer {
 
     fn fence(&mut self, cause: &Error, local: &mut Local) {
         if let Some(direct) = self.direct.take() {
-            local.log.emit(Event::GinLinkLost {
-                peer: &self.name,
-                error: cause,
-            });
+            if !self.leaving {
+                local.log.emit(Event::GinLinkLost {
+                    peer: &self.name,
+                    error: cause,
+                });
+            }
             self.fenced = Some(direct.fence(&mut local.requests));
             self.outbox.tell(Record::Fence);
         }
@@ -413,10 +419,12 @@ impl Peer {
     }
 
     fn lose(&mut self, error: Error, local: &Local) {
-        local.log.emit(Event::GinPeerLost {
-            peer: &self.name,
-            error: &error,
-        });
+        if !self.leaving {
+            local.log.emit(Event::GinPeerLost {
+                peer: &self.name,
+                error: &error,
+            });
+        }
         self.ending = Some(Ending::Lost(error));
     }
 

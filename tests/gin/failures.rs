@@ -151,6 +151,19 @@ fn an_idle_group_is_not_reported_as_waiting() -> Result<()> {
 }
 
 #[test]
+fn ranks_that_close_together_warn_of_nothing() -> Result<()> {
+    ranks::enter(|rank| {
+        (0..10).try_for_each(|_| join(rank)?.close([]))?;
+        Ok(plugin_loader::logger::last_warning())
+    });
+    assert_eq!(
+        Launch::this_test(3).run::<Option<String>>()?,
+        [None, None, None]
+    );
+    Ok(())
+}
+
+#[test]
 fn off_offers_no_device() -> Result<()> {
     ranks::enter(|_| table()?.init().and_then(|_| table()?.devices()));
     let counts = Launch::this_test(2)

@@ -1,5 +1,6 @@
 //! Asynchronous copies on one stream, counted as they complete.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 use std::{mem, thread};
@@ -14,6 +15,9 @@ use crate::{Error, ErrorKind, Result};
 const PATIENCE: Duration = Duration::from_secs(30);
 /// Bytes after which an event is recorded at once, so that the next stage can start on them.
 const MARK_EVERY: usize = 128 << 10;
+/// An event costs as much as a small copy. So copies that nobody asks about share one, which
+/// only frees their blocks, up to this many and for this long.
+const UNASKED: (Ticket, Duration) = (32, Duration::from_micros(500));
 
 /// The number of a copy in its [`Queue`], from 1.
 pub type Ticket = u64;
@@ -26,6 +30,10 @@ pub struct Queue {
     finished: Ticket,
     /// Bytes started since the last event. One event covers a run of small copies.
     unmarked: usize,
+    /// The last copy before that event, and when the next one was started.
+    marked: (Ticket, Instant),
+    /// The latest copy that somebody has asked about.
+    asked: Cell<Ticket>,
     marks: VecDeque<(Ticket, Handle)>,
     held: VecDeque<(Ticket, Block)>,
 }
@@ -38,6 +46,8 @@ impl Queue {
             started: 0,
             finished: 0,
             unmarked: 0,
+            marked: (0, Instant::now()),
+            asked: Cell::new(0),
             marks: VecDeque::new(),
             held: VecDeque::new(),
         }
@@ -76,6 +86,9 @@ impl Queue {
     fn start(&mut self, len: usize, copy: impl FnOnce() -> Result<()>) -> Result<Ticket> {
         if len > 0 {
             self.gpu.driver.within(self.gpu.context, copy)?;
+            if self.unmarked == 0 {
+                self.marked = (self.started, Instant::now());
+            }
             self.started += 1;
             self.unmarked += len;
         }
@@ -102,8 +115,9 @@ impl Queue {
         self.finished
     }
 
-    /// Whether [`Self::poll`] has seen that copy finish.
+    /// Whether [`Self::poll`] has seen that copy finish. Asking makes it look sooner.
     pub fn has_finished(&self, ticket: Ticket) -> bool {
+        self.asked.set(self.asked.get().max(ticket));
         ticket <= self.finished
     }
 
@@ -131,11 +145,22 @@ impl Queue {
         Ok(())
     }
 
-    /// Finds out which copies have finished. It makes no call while the queue is idle.
-    pub fn poll(&mut self) -> Result<()> {
-        if self.unmarked > 0 {
+    /// Records an event behind the copies that have none, if it is time to.
+    pub fn mark_if_due(&mut self) -> Result<()> {
+        let (marked, since) = self.marked;
+        if self.unmarked > 0
+            && (self.asked.get() > marked
+                || self.started - marked >= UNASKED.0
+                || since.elapsed() > UNASKED.1)
+        {
             self.mark()?;
         }
+        Ok(())
+    }
+
+    /// Finds out which copies have finished. It makes no call while the queue is idle.
+    pub fn poll(&mut self) -> Result<()> {
+        self.mark_if_due()?;
         let driver = self.gpu.driver;
         while let Some(&(ticket, event)) = self.marks.front() {
             // SAFETY: the event belongs to this context.
@@ -161,6 +186,7 @@ impl Queue {
     /// Waits for every copy started so far.
     pub fn drain(&mut self) -> Result<()> {
         let start = Instant::now();
+        self.asked.set(self.started);
         loop {
             self.poll()?;
             if self.is_idle() {
