@@ -17,7 +17,6 @@ const COLLNET: [u32; 2] = [sys::NCCL_ALGO_COLLNET_DIRECT, sys::NCCL_ALGO_COLLNET
 const LL: usize = sys::NCCL_PROTO_LL as usize;
 const LL128: usize = sys::NCCL_PROTO_LL128 as usize;
 const SIMPLE: usize = sys::NCCL_PROTO_SIMPLE as usize;
-const RULED_OUT: f32 = -1.0;
 
 /// The communicators whose network we are, once for each of their ranks in this process.
 static CARRIED: Mutex<Vec<u64>> = Mutex::new(Vec::new());
@@ -49,7 +48,7 @@ struct Tuner {
 }
 
 impl Tuner {
-    /// Rules out protocols in `costs`, which has rows of `width`, and gives the channels.
+    /// Reorders the protocols in `costs`, which has rows of `width`, and gives the channels.
     fn tune(
         &self,
         collective: u32,
@@ -77,7 +76,8 @@ impl Tuner {
                 };
                 // The algorithm keeps its best cost, so that choice stays NCCL's.
                 row[kept] = row[LL].min(row[SIMPLE]);
-                row[dropped] = RULED_OUT;
+                // Not -1, which rules a choice out up to 2.30 and makes it the cheapest in 2.32.
+                row[dropped] = 2.0 * row[kept] + 1.0;
             }
         }
         self.policy.channels(bytes)
