@@ -98,6 +98,10 @@ impl Session {
         let mut state = self.lock();
         let mut outcome = collect(&mut state.mux);
         let pending = |outcome: &Result<Option<T>>| matches!(outcome, Ok(None));
+        // Pieces go first: the peer can copy them while the control stream is written.
+        if pending(&outcome) && state.mux.lane_work() > 0 {
+            state = state.drive_own_lanes(false);
+        }
         if pending(&outcome) && state.transmit() {
             outcome = collect(&mut state.mux);
         }
