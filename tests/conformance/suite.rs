@@ -22,7 +22,7 @@ fn ours(words: &str, cores: &str) -> Report {
 
 #[test]
 fn v12_passes_everything_with_a_pool() {
-    let report = ours("--time-scale 4 -j4 --skip scale/idle", "5");
+    let report = ours("--time-scale 4 -j4 --skip scale/idle,gin/64-ranks", "5");
     assert_eq!((&*report.plugin, report.abi), ("rustnet", 12));
     report.assert_passed(&[]);
     let detail = |name| {

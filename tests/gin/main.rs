@@ -4,5 +4,6 @@
 mod cc;
 mod failures;
 mod gpu;
+mod scale;
 mod staging;
 mod suite;

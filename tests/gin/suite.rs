@@ -21,13 +21,6 @@ fn check(arguments: &[&str], fault: &str) -> Result<(bool, String)> {
 }
 
 #[test]
-fn sixty_four_ranks_cost_little_each() -> Result<()> {
-    let (passed, table) = check(&["--only", "gin/64-ranks"], "")?;
-    assert!(passed && table.contains("63 peers"), "{table}");
-    Ok(())
-}
-
-#[test]
 fn an_rma_table_is_checked_too() -> Result<()> {
     let directory = tempfile::tempdir()?;
     let path = directory.path().join("rma.so");
