@@ -42,7 +42,10 @@ pub struct Watch {
     /// Retransmissions on the links of this epoch, and of earlier ones.
     retransmissions: (u64, u64),
     futility: Futility,
-    /// How many epochs in a row have gone silent before they carried anything.
+    /// This epoch has gone silent, and the last one did on the same route.
+    silent: bool,
+    relapse: bool,
+    /// How many such epochs in a row have gone silent before they carried anything.
     swallowed: u32,
     /// When traffic last returned to a better route, and how long it had stayed away.
     returned: Option<Instant>,
@@ -63,6 +66,8 @@ impl Watch {
             warned_of_mtu: false,
             retransmissions: (0, 0),
             futility: Futility::default(),
+            silent: false,
+            relapse: false,
             swallowed: 0,
             returned: None,
             absence: PROBE_PERIOD,
@@ -98,6 +103,11 @@ impl Watch {
                 };
                 self.return_due = now + self.absence;
             }
+        }
+
+        self.relapse = std::mem::take(&mut self.silent) && ranks.0 == ranks.1;
+        if ranks.0 != ranks.1 {
+            (self.swallowed, state.small_packets) = (0, false);
         }
 
         let mut marks = state.mux.marks();
@@ -263,11 +273,12 @@ impl Driver {
         false
     }
 
-    /// Looks for a link to replace one that is silent. If that one was `stuck` from its start,
-    /// the next tries the other size of packet.
+    /// Looks for a link to replace one that is silent. If that one had itself replaced a silent
+    /// one and was `stuck` from its start, the next tries the other size of packet.
     fn suspect(&mut self, silent_for: Duration, stuck: bool, now: Instant) {
         let since = now.checked_sub(silent_for).unwrap_or(now);
-        if stuck {
+        self.watch.silent = true;
+        if std::mem::take(&mut self.watch.relapse) && stuck {
             self.watch.swallowed += 1;
             self.session.lock().small_packets ^= true;
         }
