@@ -139,7 +139,7 @@ impl Attempt {
     /// Whether it looks like one that waits for a process that is late or stopped.
     fn shows_life(&mut self, now: Instant) -> bool {
         let lasting = self.connected.is_some_and(|since| now - since >= MOMENT);
-        lasting && self.greeted.is_none() && self.is_held()
+        lasting && self.is_held()
     }
 }
 
@@ -326,7 +326,8 @@ impl Search {
             outranked |= attempt
                 .connected
                 .is_some_and(|since| now - since < SLOW_PEER);
-            alive |= attempt.shows_life(now);
+            // A peer can be stopped after its greeting, but not every time.
+            alive |= attempt.shows_life(now) && (attempt.greeted.is_none() || entry.failures < 3);
         }
         if alive {
             liveness.reached();

@@ -235,6 +235,7 @@ impl Driver {
 
     fn handle(&mut self, note: Note, now: Instant) -> Result<()> {
         match note {
+            Note::About(_) if self.session.lock().observed.pid.is_some() => {}
             Note::About(mut about) => {
                 about.addresses.truncate(MAX_LISTED);
                 let session = Arc::clone(&self.session);

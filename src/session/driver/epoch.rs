@@ -143,10 +143,9 @@ impl Driver {
             self.liveness.reached();
         }
         let timeout = session.directory.settings.peer_timeout;
-        // A refusal on one route proves nothing while another has connected.
+        // An attempt that has connected is seen to its end.
         let verdict = self.liveness.verdict(now, timeout);
-        let Some(loss) = verdict.filter(|&loss| loss != Loss::Dead || !search.is_connected())
-        else {
+        let Some(loss) = verdict.filter(|_| !search.is_connected()) else {
             return Ok(Some(search.next(now)));
         };
         let before = self

@@ -105,12 +105,13 @@ impl Watch {
             }
         }
 
-        self.relapse = std::mem::take(&mut self.silent) && ranks.0 == ranks.1;
-        if ranks.0 != ranks.1 {
-            (self.swallowed, state.small_packets) = (0, false);
-        }
-
         let mut marks = state.mux.marks();
+        // The peer may have replaced the last epoch before its silence showed here.
+        let unrelieved = self.relapse && self.futility.is_stuck(marks);
+        self.relapse = std::mem::take(&mut self.silent) || unrelieved;
+        if ranks.0 != ranks.1 {
+            (self.relapse, self.swallowed, state.small_packets) = (false, 0, false);
+        }
         // The fabric has its own deadlines.
         marks.bulk = marks.bulk.filter(|_| state.mux.way() == Way::Lanes);
         let timeout = state.session.directory.settings.peer_timeout;
@@ -274,13 +275,12 @@ impl Driver {
     }
 
     /// Looks for a link to replace one that is silent. If that one had itself replaced a silent
-    /// one and was `stuck` from its start, the next tries the other size of packet.
+    /// one and was `stuck` from its start, the next uses small packets.
     fn suspect(&mut self, silent_for: Duration, stuck: bool, now: Instant) {
         let since = now.checked_sub(silent_for).unwrap_or(now);
-        self.watch.silent = true;
-        if std::mem::take(&mut self.watch.relapse) && stuck {
+        if !std::mem::replace(&mut self.watch.silent, true) && self.watch.relapse && stuck {
             self.watch.swallowed += 1;
-            self.session.lock().small_packets ^= true;
+            self.session.lock().small_packets = true;
         }
         let route = self
             .route
