@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::job::{Job, seconds};
+use crate::job::{Job, mentions, seconds};
 use crate::site::{HOSTS, Layout, Site, run};
 use crate::stream::Sizes;
 use crate::tap::Tap;
@@ -64,12 +64,28 @@ fn with_two_nics_on_one_subnet() -> Result<()> {
     })
 }
 
-/// Strict `rp_filter` then lets nothing in by `eth1`.
+#[test]
+fn with_two_nics_on_one_subnet_and_a_routing_table_each() -> Result<()> {
+    run(Layout::OneSubnet, |site| {
+        for (host, address) in HOSTS.iter().zip(["10.0.0.11", "10.0.0.12"]) {
+            site.sh(
+                host,
+                &format!(
+                    "ip route add 10.0.0.0/24 dev eth1 table 1; ip rule add from {address} table 1"
+                ),
+            )?;
+        }
+        keeps_to_its_device(site)
+    })
+}
+
+/// Strict `rp_filter` lets nothing in by `eth1`.
 #[test]
 fn two_nics_on_one_subnet_work_unconfigured() -> Result<()> {
     run(Layout::OneSubnet, |site| {
         let mut job = Job::flowing(&site.ranks(2), Sizes::Mixed)?;
         job.both_ways(1, Sizes::Mixed)?;
+        mentions(&job.warnings(0).concat(), &["over eth1", "now takes eth0"])?;
         site.reset("b", "")?;
         job.endure(seconds(1.5))?;
         job.flows()?;

@@ -141,14 +141,22 @@ fn a_reset_of_a_lane_that_the_receiver_misses_is_noticed() -> Result<()> {
             job.join((0, 0), (1, 0), Sizes::Medium)?;
             job.flows()?;
             job.drain()?;
+            site.firewall("b", "meta length > 1000 drop")?;
+            job.order(
+                0,
+                Order::Post {
+                    sends: true,
+                    receives: true,
+                },
+            )?;
+            sleep(seconds(0.05));
             site.firewall(
                 "b",
-                "meta length > 1000 limit rate 1/hour burst 4 packets reject with tcp reset",
+                "meta length > 1000 limit rate 1/hour burst 1 packets reject with tcp reset",
             )?;
             let start = std::time::Instant::now();
             job.resume()?;
             let took = start.elapsed();
-            println!("measured: a reset that one end misses is over in {took:.0?}");
             ensure!(took < seconds(5.0) && job.recoveries() > 0, "{took:?}");
             site.heal()?;
         }

@@ -185,12 +185,15 @@ impl Site {
             .map(drop)
     }
 
-    /// Applies an nftables `rule` to what a host receives, or to what the switch routes.
+    /// Makes an nftables `rule` the only one for what a host receives, or the switch routes.
     pub fn firewall(&self, place: &str, rule: &str) -> Result<()> {
         let hook = if place == SWITCH { "forward" } else { "input" };
         let chain = format!("chain wall {{ type filter hook {hook} priority 0; {rule}; }};");
-        self.sh(place, &format!("nft 'table inet faults {{ {chain} }}'"))
-            .map(drop)
+        self.sh(
+            place,
+            &format!("nft 'flush ruleset; table inet faults {{ {chain} }}'"),
+        )
+        .map(drop)
     }
 
     /// Removes every rule.

@@ -94,7 +94,7 @@ fn a_crowd_of_strangers_holds_little_and_stops_nobody() -> Result<()> {
         job.join((0, 0), (1, 0), Sizes::Tiny)?;
         job.flows()?;
         println!(
-            "measured: behind 2,400 strangers a peer gets in after {:.0?}; the longest pause was {:.0?}",
+            "measured: behind 2,400 strangers a peer gets in after {:.2?}; the longest pause was {:.0?}",
             start.elapsed(),
             job.pause()
         );
