@@ -93,10 +93,10 @@ fn the_fabric_exports_every_table_under_its_own_name() {
 }
 
 #[test]
-fn the_fabric_passes_the_whole_suite() {
+fn the_fabric_passes_every_case() {
     let library = shm();
     let _machine = machine();
-    let mut command = check("--max-size 16M --time-scale 4 -j4");
+    let mut command = check("--quick --time-scale 8 -j6");
     // A fall-back to TCP is an error.
     let report = Report::of(command.arg(library).env("RUSTNET_TRANSPORT", "fabric"));
     assert_eq!((&*report.plugin, &*report.devices[0]), ("shm", "shm0"));

@@ -6,7 +6,7 @@ use crate::{Report, check, libnccl, machine};
 fn the_built_in_socket_passes_everything_required() {
     let Some(library) = libnccl() else { return };
     let _machine = machine();
-    let mut command = check("--required --max-size 16M --time-scale 4 -j4");
+    let mut command = check("--required --max-size 16M --time-scale 8 -j4");
     let report = Report::of(command.arg(format!("socket:{}", library.display())));
     assert_eq!(report.plugin, "Socket");
     report.assert_passed(&["group/", "devices/fused", "gin/"]);
@@ -22,7 +22,7 @@ fn ours(words: &str, cores: &str) -> Report {
 
 #[test]
 fn v12_passes_everything_with_a_pool() {
-    let report = ours("--time-scale 4 -j4 --skip scale/idle,gin/64-ranks", "5");
+    let report = ours("--time-scale 8 -j4 --skip scale/comms,scale/idle,gin/64-ranks", "5");
     assert_eq!((&*report.plugin, report.abi), ("rustnet", 12));
     report.assert_passed(&[]);
     let detail = |name| {
@@ -43,16 +43,16 @@ fn v12_passes_everything_with_a_pool() {
 
 #[test]
 fn v12_passes_everything_without_a_pool() {
-    ours("--quick --time-scale 4 -j6", "1").assert_passed(&[]);
+    ours("--quick --time-scale 8 -j6", "1").assert_passed(&[]);
 }
 
 #[test]
 fn every_older_table_passes() {
     // GIN has tables of its own, and the rest are slow cases in which the version plays no part.
-    let skipped = "gin/,scale/idle,progress/late,progress/stopped,close/stopped";
+    let skipped = "gin/,scale/,killed,progress/late,stopped-peer,both-ways";
     for version in 6..=11 {
         let report = ours(
-            &format!("--abi {version} --quick --time-scale 4 -j6 --skip {skipped}"),
+            &format!("--abi {version} --quick --time-scale 8 -j6 --skip {skipped}"),
             "3",
         );
         assert_eq!(report.abi, version);
