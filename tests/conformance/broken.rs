@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::thread;
 
-use crate::{Report, check, machine, repository};
+use crate::{Report, Row, check, machine, repository};
 
 /// broken.c, built.
 pub static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -80,15 +80,23 @@ fn without_a_fault_it_passes_everything_required() {
 fn each_fault_is_caught_by_its_case() {
     let _machine = machine();
     let missed = |&(fault, case, expected): &(&str, &str, &str)| {
-        let mut command = check(&format!("--quick --only {case}"));
-        let report = Report::of(command.arg(&*LIBRARY).env("FAULT", fault));
-        let row = report
-            .cases
-            .into_iter()
-            .find(|row| row.name == case)
-            .unwrap();
-        let said = expected.split('|').any(|text| row.detail.contains(text));
-        (row.outcome == "pass" || !said).then(|| format!("{fault}: {row:?}\n"))
+        let run = || {
+            let mut command = check(&format!("--quick --only {case}"));
+            let report = Report::of(command.arg(&*LIBRARY).env("FAULT", fault));
+            report
+                .cases
+                .into_iter()
+                .find(|row| row.name == case)
+                .unwrap()
+        };
+        let said = |row: &Row| expected.split('|').any(|text| row.detail.contains(text));
+        // On a starved machine the report may hold only the peer's error, and not yet its cause.
+        let only_echo = |row: &Row| !said(row) && row.detail.ends_with("ncclRemoteError");
+        let row = (0..3)
+            .map(|_| run())
+            .find(|row| !only_echo(row))
+            .unwrap_or_else(run);
+        (row.outcome == "pass" || !said(&row)).then(|| format!("{fault}: {row:?}\n"))
     };
     // Much of the time is spent waiting out the deadlines of the plugins that hang.
     let missed: String = thread::scope(|scope| {

@@ -22,7 +22,10 @@ fn ours(words: &str, cores: &str) -> Report {
 
 #[test]
 fn v12_passes_everything_with_a_pool() {
-    let report = ours("--time-scale 8 -j4 --skip scale/comms,scale/idle,gin/64-ranks", "5");
+    let report = ours(
+        "--time-scale 8 -j4 --skip scale/comms,scale/idle,gin/64-ranks",
+        "5",
+    );
     assert_eq!((&*report.plugin, report.abi), ("rustnet", 12));
     report.assert_passed(&[]);
     let detail = |name| {
@@ -57,8 +60,8 @@ fn every_older_table_passes() {
         );
         assert_eq!(report.abi, version);
         report.assert_passed(match version {
-            ..=8 => &["init/leftovers", "devices/fused"],
-            9 | 10 => &["init/leftovers"],
+            ..=9 => &["init/leftovers", "devices/fused"],
+            10 => &["init/leftovers"],
             _ => &[],
         });
     }

@@ -222,9 +222,12 @@ impl Group {
         if self.members.iter().all(|m| m.failure(late).is_none()) {
             return Ok(());
         }
-        // One rank's crash is often seen first as another's error.
-        thread::sleep(Duration::from_millis(20));
-        self.watch();
+        // A rank's failure often shows first as its peer's error, so the rest get time to speak.
+        let grace = Instant::now() + Duration::from_secs(1);
+        let silent = |member: &Member| member.end.is_none() && member.failure(late).is_none();
+        while self.members.iter().any(silent) && Instant::now() < grace {
+            self.watch();
+        }
         let failures = self
             .members
             .iter()

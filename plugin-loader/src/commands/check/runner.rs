@@ -59,6 +59,16 @@ fn run_case(subject: &Subject, case: &'static Case) -> Row {
         true => case.ranks.min(4),
         false => case.ranks,
     };
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    if ranks > 8 * cores.max(2) {
+        return Row {
+            case,
+            outcome: Outcome::Skip,
+            seconds: 0.0,
+            detail: format!("{ranks} polling processes need {} cores", ranks.div_ceil(8)),
+            output: String::new(),
+        };
+    }
     let result = Launch::new(ranks, ["check"])
         .input(Job::Case(case.name.into(), subject.clone().into()))
         .deadline(subject.scale.seconds(case.seconds.into()))

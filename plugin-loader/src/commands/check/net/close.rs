@@ -153,8 +153,15 @@ fn abort(trial: &Trial, aborts: bool) -> Result<()> {
     let end = End::open(trial, &context)?;
     let mut flow = end.flow(&bulk(trial))?;
     if !aborts {
-        tolerate_error(flow.run_until(|flow| Ok(flow.done() >= 2)))?;
-        trial.await_signal()?;
+        // The abort may come first, and then the second message never completes.
+        let mut aborted = false;
+        tolerate_error(flow.run_until(|flow| {
+            aborted = trial.signalled()?;
+            Ok(aborted || flow.done() >= 2)
+        }))?;
+        if !aborted {
+            trial.await_signal()?;
+        }
         tolerate_error(flow.run_for(trial.pause(400)))?;
         trial.signal()?;
         drop(flow);
