@@ -45,6 +45,12 @@ impl Pool {
             .unwrap_or(free.min(self.cap.unwrap_or(MOST_WORKERS)))
     }
 
+    /// How many lanes a session should send on: a worker for each lane of both directions, but
+    /// never so few that one slow flow sets the pace.
+    pub fn lanes(&self, ranks: usize) -> usize {
+        (self.size(ranks) / (2 * ranks)).clamp(3, 7)
+    }
+
     /// The worker for a new lane on `link` and its token there, in a process that holds `ranks`.
     /// `None` leaves the lane to the callers.
     pub fn assign(&mut self, link: &dyn Link, ranks: usize) -> Option<(Arc<Worker>, u64)> {

@@ -39,7 +39,7 @@ pub struct Supply {
 impl Supply {
     /// Spreads lanes over `routes`: one for each member of the device.
     pub fn new(epoch: u32, routes: &[Route], tools: &Tools, now: Instant) -> Self {
-        let wanted = KNOBS.lanes.min(PROCESS_LANES / tools.sessions.max(1));
+        let wanted = KNOBS.lanes.unwrap_or(tools.pool.lanes(tools.ranks)).min(PROCESS_LANES / tools.sessions.max(1));
         let total = wanted
             .max(1)
             .next_multiple_of(routes.len().max(1))

@@ -21,6 +21,9 @@ const CHANNEL_SETTINGS: [&str; 7] = [
 /// A collective that fills more channels than this gets all that NCCL sees fit.
 const FEW_CHANNELS: usize = 4;
 
+/// Up to this size an all-reduce costs what its messages do, and a tree sends the fewest.
+const TREE_BYTES: usize = 2 << 10;
+
 /// The sizes at which the choices change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Policy {
@@ -35,8 +38,8 @@ pub struct Policy {
 impl Default for Policy {
     fn default() -> Self {
         Self {
-            ll_bytes: 64 << 10,
-            channel_bytes: 16 << 10,
+            ll_bytes: 16 << 10,
+            channel_bytes: 256 << 10,
         }
     }
 }
@@ -56,6 +59,11 @@ impl Policy {
     /// Whether a hop of `bytes` should use LL, or else Simple.
     pub(crate) fn wants_ll(self, bytes: usize) -> bool {
         bytes <= self.ll_bytes
+    }
+
+    /// Whether a collective of `bytes` should use a tree, if it has one.
+    pub(crate) fn wants_tree(self, bytes: usize) -> bool {
+        bytes <= TREE_BYTES
     }
 
     /// How many channels a collective of `bytes` should use, if that is not left to NCCL.
