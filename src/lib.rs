@@ -34,7 +34,6 @@ mod error;
 #[doc(hidden)]
 pub mod events;
 mod gin;
-mod knobs;
 #[doc(hidden)]
 pub mod memory;
 #[doc(hidden)]

@@ -81,7 +81,11 @@ impl Tuner {
             }
         }
         let (tree, ring) = (TREE * width + LL, RING * width + LL);
-        if self.policy.wants_tree(bytes) && self.policy.wants_ll(bytes) && usable(&costs[tree]) && usable(&costs[ring]) {
+        if self.policy.wants_tree(bytes)
+            && self.policy.wants_ll(bytes)
+            && usable(&costs[tree])
+            && usable(&costs[ring])
+        {
             costs[tree] = costs[tree].min(costs[ring] / 2.0);
         }
         self.policy.channels(bytes)

@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use crate::knobs::KNOBS;
 use crate::protocol::lane::Step;
 use crate::session::Lane;
 use crate::settings::Settings;
@@ -17,6 +16,8 @@ use crate::transport::Link;
 /// Each rank keeps this many cores busy: NCCL's proxy, and the thread that waits for the GPU.
 const SPINNING_PER_RANK: usize = 2;
 const MOST_WORKERS: usize = 16;
+/// A worker stays awake this long after its last piece, which bridges the steps of a collective.
+const SPIN: Duration = Duration::from_millis(1);
 
 pub struct Pool {
     cores: Cores,
@@ -40,15 +41,16 @@ impl Pool {
         let free = (self.cores.rank * ranks)
             .min(self.cores.process)
             .saturating_sub(SPINNING_PER_RANK * ranks);
-        KNOBS
-            .workers
-            .unwrap_or(free.min(self.cap.unwrap_or(MOST_WORKERS)))
+        free.min(self.cap.unwrap_or(MOST_WORKERS))
     }
 
     /// How many lanes a session should send on: a worker for each lane of both directions, but
     /// never so few that one slow flow sets the pace.
     pub fn lanes(&self, ranks: usize) -> usize {
-        (self.size(ranks) / (2 * ranks)).clamp(3, 7)
+        match self.size(ranks) {
+            0 => 3,
+            workers => (workers / (2 * ranks)).clamp(2, 7),
+        }
     }
 
     /// The worker for a new lane on `link` and its token there, in a process that holds `ranks`.
@@ -133,7 +135,6 @@ impl Worker {
     }
 
     fn run(&self) {
-        let spin = Duration::from_micros(KNOBS.spin_us);
         let mut lanes = HashMap::new();
         let (mut active, mut mail) = (Vec::new(), Vec::new());
         let mut last_work = Instant::now();
@@ -174,7 +175,7 @@ impl Worker {
                 if active.len() == lanes.len() {
                     continue;
                 }
-            } else if last_work.elapsed() < spin {
+            } else if last_work.elapsed() < SPIN {
                 // Costs little on a core of its own, and gives way on one that is not.
                 std::thread::yield_now();
             } else {

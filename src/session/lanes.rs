@@ -8,7 +8,6 @@ use super::lane::{Lane, MAX_LANES};
 use super::route::Route;
 use super::{Session, Tools};
 use crate::events::Event;
-use crate::knobs::KNOBS;
 use crate::protocol::bulk::{Cut, Way};
 use crate::protocol::handshake::{Purpose, Request, Verdict};
 use crate::transport::Link;
@@ -18,6 +17,8 @@ use crate::{Error, Result};
 const DEADLINE: Duration = Duration::from_millis(250);
 /// The lanes of a process are shared out among its sessions, down to one each.
 const PROCESS_LANES: usize = 256;
+/// Smaller pieces wake more workers than they are worth, and larger ones balance badly.
+const PIECE_SIZES: (usize, usize) = (256 << 10, 512 << 10);
 
 struct Dial {
     number: u8,
@@ -39,7 +40,10 @@ pub struct Supply {
 impl Supply {
     /// Spreads lanes over `routes`: one for each member of the device.
     pub fn new(epoch: u32, routes: &[Route], tools: &Tools, now: Instant) -> Self {
-        let wanted = KNOBS.lanes.unwrap_or(tools.pool.lanes(tools.ranks)).min(PROCESS_LANES / tools.sessions.max(1));
+        let wanted = tools
+            .pool
+            .lanes(tools.ranks)
+            .min(PROCESS_LANES / tools.sessions.max(1));
         let total = wanted
             .max(1)
             .next_multiple_of(routes.len().max(1))
@@ -168,12 +172,7 @@ pub fn attach(
     epoch: u32,
     tools: &mut Tools,
 ) {
-    let worker = if number == 0 && KNOBS.own_first {
-        None
-    } else {
-        tools.pool.assign(&*link, tools.ranks)
-    };
-    let (worker, token) = worker.unzip();
+    let (worker, token) = tools.pool.assign(&*link, tools.ranks).unzip();
     let lane = Arc::new(Lane::new(session, link, outgoing, number, worker));
     let mut state = session.lock();
     let same_way = |other: &&Arc<Lane>| other.outgoing == outgoing;
@@ -197,13 +196,13 @@ pub fn attach(
             .filter(|lane| lane.worker.is_some())
             .count();
         let largest = if threads == 0 {
-            2 * KNOBS.piece_max
+            2 * PIECE_SIZES.1
         } else {
-            KNOBS.piece_max
+            PIECE_SIZES.1
         };
         state.cut = Some(Cut {
             shares: threads.max(1),
-            sizes: (KNOBS.piece_min, largest),
+            sizes: (PIECE_SIZES.0, largest),
         });
         if state.mux.way() == Way::Logged {
             state.mux.set_way(Way::Lanes);

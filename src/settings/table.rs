@@ -173,7 +173,7 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "RUSTNET_TUNER_LL",
         allowed: "bytes, such as 65536, 64K or 1M",
-        default: "64K",
+        default: "16K",
         meaning: "A collective uses the LL protocol while it moves at most this much in one hop, \
                   and Simple above.",
         store: |settings, text| {
@@ -184,7 +184,7 @@ pub const SETTINGS: &[Setting] = &[
     Setting {
         name: "RUSTNET_TUNER_CHANNEL",
         allowed: "bytes, such as 16384, 16K or 1M",
-        default: "16K",
+        default: "1M",
         meaning: "A small collective gets one channel for each time that it holds this much. With \
                   0, and above four channels, NCCL chooses.",
         store: |settings, text| {

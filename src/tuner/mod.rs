@@ -39,7 +39,7 @@ impl Default for Policy {
     fn default() -> Self {
         Self {
             ll_bytes: 16 << 10,
-            channel_bytes: 256 << 10,
+            channel_bytes: 1 << 20,
         }
     }
 }

@@ -12,6 +12,9 @@ use crate::{Error, Result};
 
 /// What NCCL assumes for a link whose speed is unknown, in Mbit/s.
 const UNKNOWN_SPEED: u32 = 10_000;
+/// In its place if no interface tells its speed, as in most virtual machines. NCCL then opens four
+/// channels, for send and receive too, and so keeps enough in flight to occupy several lanes.
+const UNRIVALLED_SPEED: u32 = 400_000;
 
 /// An interface that can carry traffic.
 #[derive(Clone, Debug, PartialEq)]
@@ -57,7 +60,9 @@ pub struct Candidate {
 /// The interfaces to use, in NCCL's order. Having none is an error that says why.
 pub fn select(env: &Environment) -> Result<Vec<Interface>> {
     let (mut chosen, mut reasons) = (Vec::new(), Vec::new());
+    let mut any_speed = false;
     for candidate in survey(env)? {
+        any_speed |= candidate.unused.is_none() && candidate.speed.is_some();
         match candidate.unused {
             None => chosen.push(candidate.interface),
             Some(reason) => reasons.push(format!("{}: {reason}", candidate.interface.name)),
@@ -70,6 +75,9 @@ pub fn select(env: &Environment) -> Result<Vec<Interface>> {
              see `rustnet doctor`",
             reasons.join("; ")
         )));
+    }
+    for interface in chosen.iter_mut().filter(|_| !any_speed) {
+        interface.device.speed = UNRIVALLED_SPEED;
     }
     Ok(chosen)
 }

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 
 use super::splice::{Pipes, Splicer};
-use crate::knobs::KNOBS;
 use crate::sys::{Fd, check};
 use crate::transport::{Link, LinkStatus};
 use crate::{Error, Result};
@@ -17,6 +16,9 @@ use crate::{Error, Result};
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 /// Probes of a closed window back off to minutes, so after this long they prove nothing.
 const CLOSED_WINDOW: Duration = Duration::from_secs(4);
+
+/// Below this a copy is cheaper than the calls that lend pages.
+const SMALLEST_LOAN: usize = 32 << 10;
 
 pub struct TcpLink {
     socket: Fd<Socket>,
@@ -135,16 +137,8 @@ impl Link for TcpLink {
         if !std::mem::replace(&mut self.carries_pieces, true) {
             // Dropping the link must take lent pages back from the kernel, not go on sending them.
             self.socket.set_linger(Some(Duration::ZERO))?;
-            if KNOBS.lowat > 0 {
-                set_option(
-                    &self.socket,
-                    libc::IPPROTO_TCP,
-                    libc::TCP_NOTSENT_LOWAT,
-                    KNOBS.lowat as _,
-                )?;
-            }
         }
-        if payload.len() < KNOBS.splice_min || !self.splicer.is_usable() {
+        if payload.len() < SMALLEST_LOAN || !self.splicer.is_usable() {
             return self.send(&[IoSlice::new(header), IoSlice::new(payload)]);
         }
         if !self.flush()? {

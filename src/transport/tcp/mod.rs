@@ -204,15 +204,7 @@ fn open(family: SocketAddr) -> Result<Fd<Socket>> {
             None,
         )
     });
-    let socket = socket.map_err(|cause| Error::os("cannot open a socket", cause))?;
-    if let Some(name) = &crate::knobs::KNOBS.congestion {
-        let _ = socket.set_tcp_congestion(name.as_bytes());
-    }
-    if crate::knobs::KNOBS.sndbuf > 0 {
-        let _ = socket.set_send_buffer_size(crate::knobs::KNOBS.sndbuf);
-        let _ = socket.set_recv_buffer_size(crate::knobs::KNOBS.sndbuf);
-    }
-    Ok(socket)
+    socket.map_err(|cause| Error::os("cannot open a socket", cause))
 }
 
 fn set_traffic_class(socket: &Socket, family: SocketAddr, options: &LinkOptions) -> io::Result<()> {
