@@ -7,7 +7,8 @@ use super::PeerReport;
 use crate::Result;
 use crate::devices::Devices;
 use crate::progress::Service;
-use crate::session::{Directory, Session};
+use crate::protocol::Mux;
+use crate::session::Directory;
 use crate::settings::Settings;
 use crate::sys::lock;
 
@@ -98,9 +99,7 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         if self.is_ours() {
-            farewell(&self.directory, |session| {
-                session.lock().mux.live_comms() == 0
-            });
+            farewell(&self.directory, |mux| mux.live_comms() == 0);
         } else {
             std::mem::forget(self.service.take());
         }
@@ -119,31 +118,29 @@ extern "C" fn at_exit() {
         };
         let ours = every.iter().filter(|(pid, _)| *pid == std::process::id());
         for directory in ours.filter_map(|(_, directory)| directory.upgrade()) {
-            farewell(&directory, |session| session.lock().mux.is_acknowledged());
+            farewell(&directory, Mux::is_acknowledged);
         }
     });
 }
 
 /// Waits, but not for long, until every session is `settled` or has ended.
-fn farewell(directory: &Directory, settled: impl Fn(&Arc<Session>) -> bool) {
+fn farewell(directory: &Directory, settled: impl Fn(&Mux) -> bool) {
     let deadline = Instant::now() + FAREWELL;
-    let waited_for = |session: &Arc<Session>| {
-        let mut state = session.lock();
-        state.mux.hurry();
-        state.transmit();
-        // A session that never had a link has promised nothing.
-        let pending = state.ending.is_none() && state.mux.epoch() > 0;
-        drop(state);
-        pending && !settled(session)
-    };
-    while directory
-        .sessions()
-        .iter()
-        .filter(|session| waited_for(session))
-        .count()
-        > 0
-        && Instant::now() < deadline
-    {
+    let mut waiting = directory.sessions();
+    loop {
+        waiting.retain(|session| {
+            // A signal handler may have called `exit` on the thread that holds the lock.
+            let Some(mut state) = session.lock_before(deadline) else {
+                return false;
+            };
+            state.mux.hurry();
+            state.transmit();
+            // A session that never had a link has promised nothing.
+            state.ending.is_none() && state.mux.epoch() > 0 && !settled(&state.mux)
+        });
+        if waiting.is_empty() || Instant::now() >= deadline {
+            return;
+        }
         std::thread::sleep(Duration::from_micros(200));
     }
 }

@@ -84,7 +84,11 @@ pub struct Session {
 
 impl Session {
     pub fn lock(self: &Arc<Self>) -> Guard<'_> {
-        Guard::new(self)
+        Guard::new(self, self.state.lock())
+    }
+
+    pub fn lock_before(self: &Arc<Self>, deadline: Instant) -> Option<Guard<'_>> {
+        Some(Guard::new(self, self.state.lock_before(deadline)?))
     }
 
     /// Moves bytes until `collect` has something, or for one round. Never waits.

@@ -100,11 +100,8 @@ pub struct Guard<'a> {
 }
 
 impl<'a> Guard<'a> {
-    pub(super) fn new(session: &'a Arc<Session>) -> Self {
-        Self {
-            session,
-            state: session.state.lock(),
-        }
+    pub(super) fn new(session: &'a Arc<Session>, state: MutexGuard<'a, State>) -> Self {
+        Self { session, state }
     }
 
     /// Sends what the peer is waiting for. Returns whether there was anything.

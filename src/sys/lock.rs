@@ -3,6 +3,7 @@
 use std::hint::spin_loop;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::Instant;
 
 /// Locks `mutex` even if a panic, which is reported where it is caught, poisoned it.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -34,6 +35,19 @@ impl<T> Lock<T> {
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
             Err(TryLockError::WouldBlock) => None,
         }
+    }
+
+    /// Like [`Self::lock`], but gives up at `deadline`.
+    pub fn lock_before(&self, deadline: Instant) -> Option<MutexGuard<'_, T>> {
+        self.waiting.fetch_add(1, Relaxed);
+        let guard = loop {
+            match self.try_lock() {
+                None if Instant::now() < deadline => std::thread::yield_now(),
+                guard => break guard,
+            }
+        };
+        self.waiting.fetch_sub(1, Relaxed);
+        guard
     }
 
     #[inline]
