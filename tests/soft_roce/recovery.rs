@@ -18,7 +18,8 @@ fn traffic_moves_to_another_device_then_to_tcp_and_back() -> Result<()> {
         report.warnings(&["now takes rxe2", "rxe0 10.77.0.1"]) > 0
     })?;
     traffic.flows_over(SECOND_RAIL)?;
-    assert_eq!(traffic.report(0)?.warnings(&["falling back"]), 0);
+    let report = traffic.report(0)?;
+    assert_eq!(report.warnings(&["falling back"]), 0, "{report}");
     guest.drop_rdma(&[3])?;
     traffic.flows_over(TCP)?;
     traffic.until(0, |report| report.warnings(&["falling back"]) > 0)?;

@@ -15,7 +15,7 @@ use crate::Error;
 const CONNECT_TIME: Duration = Duration::from_secs(5);
 /// A link that has not echoed by then does not work, unless the peer has not looked at it.
 const PROOF_TIME: Duration = Duration::from_secs(1);
-/// Once some link has got past a step, better ones get this long to follow.
+/// Once some link has echoed, better ones get this long to follow.
 const GRACE: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Copy)]
@@ -23,7 +23,7 @@ enum Step {
     /// The founder waits for `Answer`.
     Proposed,
     /// The other end connects its halves.
-    Answering { deadline: Instant },
+    Answering,
     /// It then waits for pings.
     Echoing,
     /// The founder waits for echoes. `checked`: the peer has looked for pings that had their time.
@@ -77,14 +77,11 @@ impl Round {
 
     /// The other end's start, with candidates that have been told to connect.
     pub fn answer(number: u32, candidates: Vec<Candidate>) -> Self {
-        let since = Instant::now();
         Self {
             number,
             candidates,
-            step: Step::Answering {
-                deadline: since + CONNECT_TIME,
-            },
-            since,
+            step: Step::Answering,
+            since: Instant::now(),
         }
     }
 
@@ -133,12 +130,8 @@ impl Round {
         let connecting = self.any(Candidate::is_connecting);
         match self.step {
             Step::Proposed | Step::Checking => return Progress::Waiting(None),
-            Step::Answering { mut deadline } => {
-                if self.any(|it| it.link.is_ok()) {
-                    deadline = deadline.min(now + GRACE);
-                }
-                self.step = Step::Answering { deadline };
-                if !connecting || now >= deadline {
+            Step::Answering => {
+                if !connecting || age >= CONNECT_TIME {
                     self.candidates
                         .iter_mut()
                         .for_each(Candidate::stop_connecting);
