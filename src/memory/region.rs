@@ -95,6 +95,10 @@ impl Region {
         self.registrations.get(device)?.get_or_init(late).as_deref()
     }
 
+    pub(crate) fn downgrade(&self) -> Weak<Self> {
+        self.this.clone()
+    }
+
     fn holds(&self, address: usize, len: usize) -> bool {
         address
             .checked_sub(self.memory.address)

@@ -4,11 +4,11 @@
 //! of the buffer by the same NIC cannot, so each device reads a byte over a link to itself.
 
 use std::mem::MaybeUninit;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use super::{Buffer, MAX_RECEIVES};
-use crate::memory::{Page, Span};
+use crate::memory::{Page, Region};
 use crate::protocol::MAX_RAILS;
 use crate::sys::lock;
 use crate::transport::{
@@ -22,6 +22,9 @@ const MAX_FLUSHES: usize = 2 * MAX_RECEIVES;
 const SILENCE: Duration = Duration::from_secs(1);
 const POLLS_PER_LOOK: u32 = 1024;
 const ATTEMPTS: u8 = 3;
+
+/// The byte to read.
+type Place<'a> = (&'a Region, usize);
 
 /// A link from a device to itself.
 struct Loop {
@@ -108,13 +111,18 @@ impl Reader {
     }
 
     /// Moves `read` on, and returns whether it is over.
-    fn advance(&mut self, fabric: &dyn Transport, read: &mut Read, span: &Span) -> Result<bool> {
+    fn advance(
+        &mut self,
+        fabric: &dyn Transport,
+        read: &mut Read,
+        (region, address): Place<'_>,
+    ) -> Result<bool> {
         self.open(fabric, read.device)?;
-        let (Some(link), Some(target)) = (&mut self.link, span.registration(read.device)) else {
+        let (Some(link), Some(target)) = (&mut self.link, region.registration(read.device)) else {
             return Ok(true);
         };
         read.number = read.number.filter(|&number| number >= self.first);
-        if read.number.is_none() && link.post(span.address, target)? {
+        if read.number.is_none() && link.post(address, target)? {
             read.number = Some(self.next);
             self.next += 1;
         }
@@ -145,21 +153,23 @@ impl Flusher {
         }
     }
 
-    fn advance(&self, read: &mut Read, span: &Span, in_use: bool) -> Result<bool> {
+    fn advance(&self, read: &mut Read, (region, address): Place<'_>, in_use: bool) -> Result<bool> {
         let mut reader = lock(&self.readers[read.device]);
         if !in_use {
             // Its links were destroyed, and new ones agreed with the peer, since the write.
             reader.close();
             return Ok(true);
         }
-        reader.advance(&*self.fabric, read, span).or_else(|error| {
-            reader.close();
-            read.failures += u8::from(matches!(self.fabric.health(read.device), Health::Up));
-            match read.failures {
-                ..ATTEMPTS => Ok(false),
-                _ => Err(error.context("cannot flush GPU memory")),
-            }
-        })
+        reader
+            .advance(&*self.fabric, read, (region, address))
+            .or_else(|error| {
+                reader.close();
+                read.failures += u8::from(matches!(self.fabric.health(read.device), Health::Up));
+                match read.failures {
+                    ..ATTEMPTS => Ok(false),
+                    _ => Err(error.context("cannot flush GPU memory")),
+                }
+            })
     }
 }
 
@@ -171,7 +181,9 @@ struct Read {
 }
 
 struct Flush {
-    span: Span,
+    /// Weak, so that deregistering ends the registration at once.
+    region: Weak<Region>,
+    address: usize,
     reads: [Option<Read>; MAX_RAILS],
 }
 
@@ -199,7 +211,8 @@ impl Flushes {
             )));
         }
         let mut flush = Flush {
-            span: buffer.span(),
+            region: buffer.region.map(Region::downgrade).unwrap_or_default(),
+            address: buffer.address,
             reads: [None; MAX_RAILS],
         };
         for (at, &device) in devices.iter().enumerate().take(MAX_RAILS) {
@@ -236,9 +249,16 @@ impl Flushes {
 
 impl Flush {
     fn advance(&mut self, flusher: &Flusher, devices: &[usize]) -> Result<bool> {
+        let Some(region) = self.region.upgrade() else {
+            return Ok(true);
+        };
         for entry in &mut self.reads {
             if let Some(read) = entry
-                && flusher.advance(read, &self.span, devices.contains(&read.device))?
+                && flusher.advance(
+                    read,
+                    (&region, self.address),
+                    devices.contains(&read.device),
+                )?
             {
                 *entry = None;
             }

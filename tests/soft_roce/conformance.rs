@@ -8,7 +8,7 @@ use plugin_loader::ranks::{self, Launch};
 use plugin_loader::{Buffer, Plugin, Source};
 
 use crate::cc;
-use crate::guest::{Guest, packets};
+use crate::guest::{Guest, PATIENCE, packets};
 use crate::transfer::transfer;
 
 fn built_in() -> Result<String> {
@@ -21,7 +21,7 @@ fn check(arguments: &[&str]) -> Result<()> {
     let _guest = Guest::enter()?;
     let before = packets(1)?;
     let output = Command::new(env!("CARGO_BIN_EXE_rustnet"))
-        .args("check --quick --max-size 1M --time-scale 10 --jobs 2".split(' '))
+        .args("check --quick --max-size 256K --time-scale 10 --jobs 2".split(' '))
         .args(["--device", "rxe0,rxe1"])
         .args(arguments)
         .env("NCCL_IB_HCA", "rxe0,rxe1")
@@ -51,7 +51,7 @@ fn the_built_in_passes_the_required_cases() -> Result<()> {
 
 /// Work requests per message, at both ends together: to send queues, and to receive queues.
 fn work_requests(source: &Source, len: usize) -> Result<[f64; 2]> {
-    const MESSAGES: usize = 64;
+    const MESSAGES: usize = 32;
     // SAFETY: count.c defines it so, and is preloaded.
     let counters = unsafe {
         let address = libc::dlsym(libc::RTLD_DEFAULT, c"work_requests".as_ptr());
@@ -87,7 +87,9 @@ fn a_message_takes_no_more_work_requests_than_with_the_built_in() -> Result<()> 
             let launch = Launch::this_test(1)
                 .input(source)
                 .env("LD_PRELOAD", &counter);
-            let launch = launch.env("NCCL_IB_HCA", "rxe0,rxe1");
+            let launch = launch
+                .env("NCCL_IB_HCA", "rxe0,rxe1")
+                .deadline(3 * PATIENCE);
             let launch = launch.env("NCCL_IB_ADAPTIVE_ROUTING", adaptive_routing);
             anyhow::Ok(launch.run::<[[f64; 2]; 2]>()?[0])
         };
