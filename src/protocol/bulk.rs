@@ -104,12 +104,17 @@ impl Bulk {
         devices.clone_into(&mut self.devices);
     }
 
+    /// Whether messages can be written directly.
+    pub fn has_rails(&self) -> bool {
+        !self.devices.is_empty()
+    }
+
     /// The largest message that is worth copying rather than placing.
     pub fn max_eager(&self) -> usize {
-        if self.devices.is_empty() {
-            MAX_EAGER
-        } else {
+        if self.has_rails() {
             MAX_EAGER_ON_RAILS
+        } else {
+            MAX_EAGER
         }
     }
 

@@ -253,6 +253,10 @@ impl Receiver {
                         return Err(violation("it offered more messages than it can have open"));
                     }
                 }
+                // On rails the sender now counts on hearing of every buffer.
+                if common.bulk.has_rails() && size > common.bulk.max_eager() {
+                    self.announce(common);
+                }
             }
             Frame::Piece {
                 epoch,

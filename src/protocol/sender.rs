@@ -72,6 +72,8 @@ pub struct Sender {
     unpaired: VecDeque<Unpaired>,
     announced: VecDeque<(i32, Target)>,
     credit: u32,
+    /// Whether the latest message was too large to go eagerly.
+    was_large: bool,
     /// The tag of the latest eager messages, and the least of their cost that is still out.
     run: (i32, u32),
 }
@@ -140,6 +142,7 @@ impl Sender {
             });
         }
         self.count = self.count.wrapping_add(1);
+        let follows_large = std::mem::replace(&mut self.was_large, size > common.bulk.max_eager());
 
         let comm = self.peer;
         if eager {
@@ -173,6 +176,8 @@ impl Sender {
         };
         match target {
             Some(target) => self.pair(slot, target, common)?,
+            // In a run of large messages the buffer will be announced unasked.
+            None if follows_large && self.was_large && common.bulk.has_rails() => {}
             None => common.out.hurry(),
         }
         Ok(Some(slot))

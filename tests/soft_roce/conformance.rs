@@ -61,15 +61,15 @@ fn work_requests(source: &Source, len: usize) -> Result<[f64; 2]> {
     let pair = Plugin::load(source, None)?.init()?.pair(0, 1)?;
     let (source, target) = (Buffer::new(len)?, Buffer::new(len)?);
     let (from, to) = (pair.0.register(&source)?, pair.1.register(&target)?);
-    let mut counts = [0; 2];
-    // The first round warms up.
-    for messages in [4, MESSAGES] {
-        for _ in 0..messages {
-            transfer(&pair, from.span(..), to.span(..), || Ok(()))?;
-        }
-        counts = [0, 1].map(|queue| counters[queue].swap(0, Ordering::Relaxed));
-    }
-    Ok(counts.map(|count| count as f64 / MESSAGES as f64))
+    let take = |queue: usize| counters[queue].swap(0, Ordering::Relaxed) as f64;
+    let send = || transfer(&pair, from.span(..), to.span(..), || Ok(())).map(|()| take(0));
+    (0..4).try_for_each(|_| send().map(drop))?;
+    take(1);
+    let mut sends = (0..MESSAGES).map(|_| send()).collect::<Result<Vec<_>>>()?;
+    // The lower quartile leaves out what goes by the clock, which under emulation is a lot.
+    // Receive requests are posted in batches.
+    sends.sort_by(f64::total_cmp);
+    Ok([sends[MESSAGES / 4], take(1) / MESSAGES as f64])
 }
 
 #[test]
@@ -96,8 +96,7 @@ fn a_message_takes_no_more_work_requests_than_with_the_built_in() -> Result<()> 
         let (ours, theirs) = (count(Source::own()?)?, count(built_in()?.parse()?)?);
         println!("adaptive routing {adaptive_routing}: rustnet {ours:.2?}, built-in {theirs:.2?}");
         for (ours, theirs) in ours.iter().zip(theirs) {
-            // Rounding leaves out what goes by the clock, such as keep-alives.
-            let [ours, theirs] = [*ours, theirs].map(|[send, receive]| (send + receive).round());
+            let [ours, theirs] = [*ours, theirs].map(|[send, receive]| send + receive);
             assert!((1.0..=theirs).contains(&ours), "{ours} against {theirs}");
         }
     }

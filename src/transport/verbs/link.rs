@@ -328,10 +328,6 @@ impl Link for VerbsLink {
     fn status(&mut self) -> LinkStatus {
         // A failure is kept for the next call that can report it.
         if self.broken.is_none() && self.reap().is_ok() {
-            if self.queue.is_busy() && !self.queue.expects_completion() {
-                // Only a signalled request can tell whether the last ones arrived.
-                self.push_credit();
-            }
             let _ = self.ring_doorbell();
         }
         let completed = self.queue.completed;

@@ -1,11 +1,11 @@
-//! Work on its way to the NIC: batched behind one doorbell, cut into chunks, and seldom signalled.
+//! Work on its way to the NIC: batched behind one doorbell, cut into chunks, and signalled once.
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::{io, ptr};
 
 use super::queue_pair::{QueuePair, SEND_DEPTH};
-use super::{ring, sys};
+use super::sys;
 
 /// How much work may wait for a doorbell or for room in the queue pair.
 const WAITING: usize = 64;
@@ -53,7 +53,7 @@ pub struct SendQueue {
     waiting: VecDeque<Work>,
     /// The marks of the signalled requests in flight, oldest first.
     signalled: VecDeque<Mark>,
-    last_signalled: Mark,
+    last_signalled: u64,
     pub posted: Mark,
     pub completed: Mark,
 }
@@ -63,7 +63,7 @@ impl SendQueue {
         Self {
             waiting: VecDeque::with_capacity(WAITING + 1),
             signalled: VecDeque::with_capacity(SEND_DEPTH),
-            last_signalled: Mark::default(),
+            last_signalled: 0,
             posted: Mark::default(),
             completed: Mark::default(),
         }
@@ -81,11 +81,6 @@ impl SendQueue {
     /// Whether the NIC has work that is not known to be complete.
     pub fn is_busy(&self) -> bool {
         self.posted.requests > self.completed.requests
-    }
-
-    /// Whether a completion is due.
-    pub fn expects_completion(&self) -> bool {
-        !self.signalled.is_empty()
     }
 
     /// # Safety
@@ -163,9 +158,9 @@ impl SendQueue {
             opcode: work.opcode,
             ..Default::default()
         };
-        if self.should_signal(work.purpose, len) {
+        if self.should_signal(len) {
             request.send_flags |= sys::IBV_SEND_SIGNALED;
-            self.last_signalled = self.posted;
+            self.last_signalled = self.posted.requests;
             self.signalled.push_back(self.posted);
         }
         if work.may_inline && len <= max_inline {
@@ -188,18 +183,11 @@ impl SendQueue {
         Some((request, range))
     }
 
-    /// A completion covers all earlier requests, so only those are signalled that end a run of
-    /// operations, that took long, or that are needed to free the queue or the ring.
-    fn should_signal(&self, purpose: Purpose, len: usize) -> bool {
-        let awaited = match purpose {
-            Purpose::Operation => {
-                let next = self.waiting.front();
-                len >= 64 << 10 || next.is_none_or(|next| next.purpose != Purpose::Operation)
-            }
-            Purpose::Prelude => len == CHUNK,
-            Purpose::Record(end) => end - self.last_signalled.position >= ring::RING as u64 / 4,
-            Purpose::Credit => true,
-        };
-        awaited || self.posted.requests - self.last_signalled.requests >= SEND_DEPTH as u64 / 4
+    /// A completion covers all earlier requests. So the last behind a doorbell is signalled, and
+    /// others only if they take long or the queue would otherwise fill.
+    fn should_signal(&self, len: usize) -> bool {
+        self.waiting.is_empty()
+            || len >= 64 << 10
+            || self.posted.requests - self.last_signalled >= SEND_DEPTH as u64 / 4
     }
 }
