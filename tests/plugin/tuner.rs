@@ -25,6 +25,8 @@ type GetCollInfo =
 /// Rows: tree, ring, two of CollNet, two of NVLS, PAT. Columns: LL, LL128, Simple.
 type Costs = [[f32; 3]; 7];
 
+/// Stands for any cost that the tuner has put above another of its algorithm.
+const DEARER: f32 = 1e9;
 const NONE: [f32; 3] = [-1.0; 3];
 const OVER_TCP: Costs = table([500.0, -1.0, 400.0], [130.0, -1.0, 100.0]);
 const BROADCAST: i32 = 0;
@@ -55,7 +57,7 @@ const PLAIN: Question = Question {
     costs: OVER_TCP,
 };
 /// The answer to it: LL, at each algorithm's best cost, on two channels.
-const TUNED: (Costs, i32) = (table([400.0, -1.0, -1.0], [100.0, -1.0, -1.0]), 2);
+const TUNED: (Costs, i32) = (table([400.0, -1.0, DEARER], [100.0, -1.0, DEARER]), 2);
 
 /// Starts the communicator `OURS` on our network, and puts the questions as NCCL would.
 fn answer(rank: &Rank) -> Result<Vec<(Costs, i32)>> {
@@ -96,9 +98,25 @@ fn answer(rank: &Rank) -> Result<Vec<(Costs, i32)>> {
             );
             assert_eq!((code, (tuner.finalize)(ctx)), (0, 0));
         }
+        // A negative cost is no way to say so: NCCL 2.32 takes it for the cheapest.
+        for (row, _) in costs
+            .iter_mut()
+            .zip(q.costs)
+            .filter(|(new, old)| *new != old)
+        {
+            let dearest = if row[0] > row[2] { 0 } else { 2 };
+            assert!(row[dearest] > row[2 - dearest] && row[2 - dearest] >= 0.0);
+            row[dearest] = DEARER;
+        }
         (costs, channels)
     };
     Ok(rank.input::<Vec<_>>()?.into_iter().map(ask).collect())
+}
+
+/// Ranks with thresholds of their own, which do not move with the defaults.
+fn tuned_ranks(count: usize) -> Launch {
+    let launch = Launch::this_test(count).env("RUSTNET_TUNER_LL", "64K");
+    launch.env("RUSTNET_TUNER_CHANNEL", "16K")
 }
 
 fn answers(launch: Launch, questions: &[Question]) -> Vec<Vec<(Costs, i32)>> {
@@ -108,8 +126,8 @@ fn answers(launch: Launch, questions: &[Question]) -> Vec<Vec<(Costs, i32)>> {
 #[test]
 fn hosts_that_differ_make_the_same_choices() {
     ranks::enter(answer);
-    let (tree_ll, tree_simple) = ([400.0, -1.0, -1.0], [-1.0, -1.0, 400.0]);
-    let (ring_ll, ring_simple) = ([100.0, -1.0, -1.0], [-1.0, -1.0, 100.0]);
+    let (tree_ll, tree_simple) = ([400.0, -1.0, DEARER], [DEARER, -1.0, 400.0]);
+    let (ring_ll, ring_simple) = ([100.0, -1.0, DEARER], [DEARER, -1.0, 100.0]);
     let cases = [
         (ALL_REDUCE, 2, 0, tree_ll, ring_ll, 1),
         (ALL_REDUCE, 2, 64 * KIB, tree_ll, ring_ll, 4),
@@ -126,7 +144,7 @@ fn hosts_that_differ_make_the_same_choices() {
         ..PLAIN
     });
     let expected = cases.map(|(.., tree, ring, channels)| (table(tree, ring), channels));
-    let launch = Launch::this_test(2)
+    let launch = tuned_ranks(2)
         .rank_env(1, "RUSTNET_TRANSPORT", "tcp")
         .rank_env(1, "RUSTNET_THREADS", "0")
         .rank_env(1, "NCCL_PROTO", "^LL128");
@@ -146,7 +164,7 @@ fn other_networks_and_single_hosts_are_left_alone() {
     let one_host = Question { hosts: 1, ..PLAIN };
     let questions = [gpu_direct, in_network, one_host, on(OURS + 1), on(7)];
     let expected = questions.map(|question| (question.costs, 0));
-    assert_eq!(answers(Launch::this_test(1), &questions), [expected]);
+    assert_eq!(answers(tuned_ranks(1), &questions), [expected]);
 }
 
 #[test]
@@ -165,7 +183,7 @@ fn what_nccl_proto_and_nccl_algo_leave_stays_usable() {
         costs,
         ..PLAIN
     });
-    let answers = answers(Launch::this_test(1), &questions).remove(0);
+    let answers = answers(tuned_ranks(1), &questions).remove(0);
     let costs: Vec<_> = answers.into_iter().map(|(costs, _)| costs).collect();
     assert_eq!(costs, cases.map(|(_, costs)| costs));
 }
@@ -173,7 +191,7 @@ fn what_nccl_proto_and_nccl_algo_leave_stays_usable() {
 #[test]
 fn settings_move_the_thresholds_or_turn_it_off() {
     ranks::enter(answer);
-    let simple = table([-1.0, -1.0, 400.0], [-1.0, -1.0, 100.0]);
+    let simple = table([DEARER, -1.0, 400.0], [DEARER, -1.0, 100.0]);
     let cases = [
         ("RUSTNET_TUNER", "on", TUNED),
         ("RUSTNET_TUNER", " 'Off'", (OVER_TCP, 0)),
@@ -183,7 +201,7 @@ fn settings_move_the_thresholds_or_turn_it_off() {
         ("NCCL_MIN_NCHANNELS", "8", (TUNED.0, 0)),
         ("NCCL_MAX_CTAS", "1", (TUNED.0, 0)),
     ];
-    let mut launch = Launch::this_test(cases.len());
+    let mut launch = tuned_ranks(cases.len());
     for (rank, (name, value, _)) in cases.iter().enumerate() {
         launch = launch.rank_env(rank, name, value);
     }
@@ -199,7 +217,7 @@ fn peers_whose_settings_differ_say_so() {
         drop(comms);
         Ok(warning)
     });
-    let launch = Launch::this_test(2).rank_env(1, "RUSTNET_TUNER", "off");
+    let launch = tuned_ranks(2).rank_env(1, "RUSTNET_TUNER", "off");
     for warning in launch.run::<String>().unwrap() {
         let parts = ["may hang", "RUSTNET_TUNER=off", "RUSTNET_TUNER_LL="];
         assert!(parts.iter().all(|part| warning.contains(part)), "{warning}");
