@@ -162,6 +162,10 @@ impl Link for Sealed {
         Ok(self.outgoing.used.is_empty() && self.link.flush()?)
     }
 
+    fn pace(&mut self) -> usize {
+        self.link.pace()
+    }
+
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.link.descriptor()
     }

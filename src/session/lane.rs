@@ -38,8 +38,6 @@ pub struct Lane {
     // These change only under the session's lock.
     retired: AtomicBool,
     activity: AtomicU8,
-    /// It is slower than the others, and takes no pieces for now.
-    pub(super) resting: AtomicBool,
     /// A hint: how many looks have found nothing to read.
     quiet: AtomicU8,
 }
@@ -65,7 +63,6 @@ impl Lane {
             open: Lock::new(Some((link, direction))),
             retired: false.into(),
             activity: IDLE.into(),
-            resting: false.into(),
             quiet: 0.into(),
         }
     }
@@ -110,7 +107,10 @@ impl Lane {
         // comm has failed, which retires this lane, and `Session::fence` has closed it.
         let outcome = unsafe {
             match direction {
-                Direction::Out(outgoing) => outgoing.step(&mut **link, || self.next_part()),
+                Direction::Out(outgoing) => {
+                    let pace = link.pace();
+                    outgoing.step(&mut **link, || self.next_part(pace))
+                }
                 Direction::In(incoming) => incoming.step(&mut **link, &mut &*self),
             }
         };
@@ -123,11 +123,13 @@ impl Lane {
         })
     }
 
-    fn next_part(&self) -> Option<crate::protocol::bulk::Part> {
+    /// A slow lane takes small pieces, so that no message waits long for it.
+    fn next_part(&self, pace: usize) -> Option<crate::protocol::bulk::Part> {
         let mut state = self.session.lock();
-        let cut: Option<Cut> = state
-            .cut
-            .filter(|_| !self.is_retired() && !self.resting.load(Relaxed));
+        let cut = state.cut.filter(|_| !self.is_retired()).map(|cut| Cut {
+            sizes: (cut.sizes.0, pace.min(cut.sizes.1).max(cut.sizes.0)),
+            ..cut
+        });
         let part = cut.and_then(|cut| state.mux.take_piece(cut));
         self.activity
             .store(if part.is_some() { BUSY } else { IDLE }, Relaxed);
@@ -167,11 +169,7 @@ impl<'a> Guard<'a> {
             (self.wants_lanes, self.summon) = (true, true);
         }
         let mut wanted = self.mux.lane_work();
-        for lane in self
-            .lanes
-            .iter()
-            .filter(|lane| lane.outgoing && !lane.resting.load(Relaxed))
-        {
+        for lane in self.lanes.iter().filter(|lane| lane.outgoing) {
             let Some(worker) = &lane.worker else { continue };
             match lane.activity.load(Relaxed) {
                 BUSY => continue,

@@ -172,6 +172,13 @@ pub trait Link: Send {
         Ok(())
     }
 
+    /// Says that the link shares large messages with others, and returns about how many bytes it
+    /// can carry in a millisecond. From then on it should hold no more than that unsent.
+    #[doc(hidden)]
+    fn pace(&mut self) -> usize {
+        usize::MAX
+    }
+
     /// A descriptor that `epoll` reports when `recv` or `send` can go on. Without one the link is
     /// polled.
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -16,6 +16,9 @@ use crate::{Error, Result};
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 /// Probes of a closed window back off to minutes, so after this long they prove nothing.
 const CLOSED_WINDOW: Duration = Duration::from_secs(4);
+/// How long a measure of a lane's pace is used, and the least that it is taken to be.
+const PACE_PERIOD: Duration = Duration::from_millis(20);
+const SLOWEST_PACE: u64 = 64 << 10;
 
 /// Below this a copy is cheaper than the calls that lend pages.
 const SMALLEST_LOAN: usize = 32 << 10;
@@ -26,6 +29,8 @@ pub struct TcpLink {
     carries_pieces: bool,
     /// When the kernel was first seen retrying.
     retrying_since: Option<Instant>,
+    /// The last measure of its pace, and when that was taken.
+    pace: Option<(usize, Instant)>,
 }
 
 impl TcpLink {
@@ -35,6 +40,7 @@ impl TcpLink {
             splicer: Splicer::new(pipes),
             carries_pieces: false,
             retrying_since: None,
+            pace: None,
         }
     }
 
@@ -169,6 +175,31 @@ impl Link for TcpLink {
         self.socket
             .take_error()?
             .map_or(Ok(()), |cause| Err(Error::os("receive", cause)))
+    }
+
+    /// A socket's buffer takes megabytes at any speed, which would let one lane hoard the pieces
+    /// that others could be sending. On a fast path the limit is beyond the buffer's size.
+    fn pace(&mut self) -> usize {
+        let now = Instant::now();
+        if let Some((pace, _)) = self.pace.filter(|(_, taken)| now - *taken < PACE_PERIOD) {
+            return pace;
+        }
+        let info = self.info();
+        let window = u64::from(info.tcpi_snd_cwnd) * u64::from(info.tcpi_snd_mss);
+        // A kernel that reports no round trip gives no reason to hold back.
+        let pace = (window * 1000).checked_div(info.tcpi_rtt.into());
+        let pace = pace.unwrap_or(u64::MAX).clamp(SLOWEST_PACE, 1 << 30);
+        let pace = pace.next_power_of_two() as usize;
+        if self
+            .pace
+            .replace((pace, now))
+            .is_none_or(|(old, _)| old != pace)
+        {
+            let (level, name) = (libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT);
+            // Without it the lanes are only less even.
+            let _ = set_option(&self.socket, level, name, pace as _);
+        }
+        pace
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
