@@ -11,12 +11,14 @@
 export LIBNCCL ?= $(CURDIR)/.venv/libnccl.so.2
 PREFIX = /usr/local
 ARCH = $(shell uname -m)
+# The cargo profile of the wheel and the .deb.
+PROFILE = release
 TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
 RELEASE := $(TARGET_DIR)/release
-PORTABLE = $(TARGET_DIR)/$(ARCH)-unknown-linux-gnu/release
+PORTABLE = $(TARGET_DIR)/$(ARCH)-unknown-linux-gnu/$(PROFILE:dev=debug)
 
 .PHONY: build demo test test-gpu test-rdma lint
-.PHONY: install uninstall portable wheel deb dist test-install
+.PHONY: bench-networks install uninstall portable wheel deb dist test-install
 
 build:
 	@scripts/setup build
@@ -55,6 +57,11 @@ lint:
 	@scripts/setup build lint
 	@scripts/lint
 
+# The benchmark over rate-limited and lossy cables. ONLY=NETWORK picks some.
+bench-networks: build
+	@scripts/setup nccl test
+	COMMAND="$(RELEASE)/rustnet" scripts/bench-networks $(ONLY)
+
 # FROM names another build. Under sudo there is often no cargo: then the last build is installed.
 install: $(if $(FROM),,$(if $(shell command -v cargo),build))
 	packaging/stage "$(or $(FROM),$(RELEASE))" "$(DESTDIR)$(PREFIX)"
@@ -71,7 +78,7 @@ LDCONFIG = if [ -z "$(DESTDIR)" ] && [ "$$(id -u)" = 0 ]; then /sbin/ldconfig; f
 portable:
 	@scripts/setup build package
 	PATH="$(CURDIR)/.venv/bin:$$PATH" BINDGEN_EXTRA_CLANG_ARGS="-idirafter /usr/include" \
-		cargo zigbuild --release --locked --target $(ARCH)-unknown-linux-gnu.2.28
+		cargo zigbuild --profile $(PROFILE) --locked --target $(ARCH)-unknown-linux-gnu.2.28
 
 ZIG_CC = CC=".venv/bin/python -m ziglang cc -target $(ARCH)-linux-gnu.2.28 -s"
 dist: wheel deb
@@ -83,5 +90,6 @@ wheel: portable
 deb: portable
 	$(ZIG_CC) packaging/deb "$(PORTABLE)" $(ARCH) dist
 
+# Tries each way of installing, in a temporary directory.
 test-install: dist
 	tests/install "$(PORTABLE)"
