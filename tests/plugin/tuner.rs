@@ -128,8 +128,11 @@ fn hosts_that_differ_make_the_same_choices() {
     ranks::enter(answer);
     let (tree_ll, tree_simple) = ([400.0, -1.0, DEARER], [DEARER, -1.0, 400.0]);
     let (ring_ll, ring_simple) = ([100.0, -1.0, DEARER], [DEARER, -1.0, 100.0]);
+    let tree_first = [50.0, -1.0, DEARER];
     let cases = [
-        (ALL_REDUCE, 2, 0, tree_ll, ring_ll, 1),
+        (ALL_REDUCE, 2, 0, tree_first, ring_ll, 1),
+        (ALL_REDUCE, 2, 2 * KIB, tree_first, ring_ll, 1),
+        (ALL_REDUCE, 2, 4 * KIB, tree_ll, ring_ll, 1),
         (ALL_REDUCE, 2, 64 * KIB, tree_ll, ring_ll, 4),
         (ALL_REDUCE, 2, 128 * KIB, tree_simple, ring_ll, 0),
         (ALL_REDUCE, 2, 256 * KIB, tree_simple, ring_simple, 0),
