@@ -61,7 +61,8 @@ impl Shared {
             let Some(mut engine) = self.try_lock() else {
                 if last_round.take_if(|time| time.elapsed() > STUCK).is_some() {
                     let text = "GIN is held up inside the CUDA driver, probably by a call of the application \
-                                that waits for a kernel, which in turn waits for GIN";
+                                that waits for a kernel, which in turn waits for GIN; \
+                                RUSTNET_GIN_CONTEXT=private cures that";
                     log.emit(Event::GinStuck { text });
                 }
                 thread::sleep(STAND_BY);

@@ -152,9 +152,9 @@ impl Outbox {
 
     /// The next piece, if its payload is in host memory by now.
     pub fn pop(&mut self, local: &Local) -> Option<Piece> {
-        if let (Payload::Staged(_, ticket), Some(copier)) =
+        if let (Payload::Staged(block, ticket), Some(copier)) =
             (&self.pieces.front()?.payload, &local.copier)
-            && !copier.downloads.has_finished(*ticket)
+            && !copier.downloads.has_filled(block, *ticket)
         {
             return None;
         }
@@ -220,10 +220,11 @@ fn fetch(from: &mut Span, len: usize, local: &mut Local) -> Result<Option<Payloa
         return Ok(Some(Payload::Host(from.split_front(len))));
     }
     let copier = local.copier()?;
-    let Some(block) = copier.outbound(len) else {
+    let Some(mut block) = copier.outbound(len) else {
         return Ok(None);
     };
     let source = from.split_front(len).address();
+    block.watch(source);
     // SAFETY: deregistration waits for the copies, and the piece keeps the block until then.
     let ticket = unsafe { copier.downloads.download(source, block.address(), len) }?;
     Ok(Some(Payload::Staged(block, ticket)))

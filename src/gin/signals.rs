@@ -145,7 +145,7 @@ impl Signals {
 
     fn collect(&mut self, copier: &Copier) {
         self.words.retain(|_, (word, _)| match word {
-            Word::Reading(block, ticket) if copier.downloads.has_finished(*ticket) => {
+            Word::Reading(block, ticket) if copier.downloads.has_filled(block, *ticket) => {
                 *word = Word::Known(
                     block
                         .first_chunk()
@@ -170,9 +170,10 @@ impl Signals {
                 Some(_) => continue,
                 None => {}
             }
-            let Some((block, claim)) = copier.inbound(8).zip(Claim::new(address)) else {
+            let Some((mut block, claim)) = copier.inbound(8).zip(Claim::new(address)) else {
                 break;
             };
+            block.watch(address);
             // SAFETY: the addition keeps its window until it is written, and we keep the block.
             let ticket = unsafe { copier.downloads.download(address, block.address(), 8) }?;
             self.words

@@ -148,12 +148,12 @@ pub const SETTINGS: &[Setting] = &[
         allowed: "shared or private",
         default: "shared",
         meaning: "The CUDA context in which GIN copies to and from the GPU where no NIC can: the \
-                  application's, or one of its own, which costs GPU memory.",
+                  application's, or one of its own, which no call of the application can hold up, \
+                  but which takes milliseconds while a kernel runs.",
         store: |settings, text| {
             settings.gin_context = match text.to_ascii_lowercase().as_str() {
                 "shared" => CopyContext::Shared,
                 "private" => CopyContext::Private,
-                "green" => CopyContext::Green,
                 _ => return Err(MALFORMED),
             };
             Ok(())

@@ -41,6 +41,11 @@ static void *engine(void *argument) {
         while (stand_in_held || rand_r(&seed) % 4 == 0) usleep(200);
         if (copy.len == 8 && ((uintptr_t)copy.to | (uintptr_t)copy.from) % 8 == 0)
             *(_Atomic uint64_t *)copy.to = *(const _Atomic uint64_t *)copy.from;
+        else if (copy.len <= 4096 && ((uintptr_t)copy.to | (uintptr_t)copy.from | copy.len) % 4 == 0)
+            for (size_t i = 0; i < copy.len / 4; i++) {
+                ((_Atomic uint32_t *)copy.to)[i] = ((const uint32_t *)copy.from)[i];
+                if (i == copy.len / 8) usleep(200);
+            }
         else
             memcpy(copy.to, copy.from, copy.len);
     }

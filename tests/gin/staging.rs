@@ -162,6 +162,20 @@ fn waiting_signals_are_merged_but_not_reordered() -> Result<()> {
 }
 
 #[test]
+fn a_payload_that_looks_like_an_unfilled_block_arrives_too() -> Result<()> {
+    ranks::enter(|rank| {
+        let group = gpu::join(rank)?;
+        let (source, target) = (gpu::window(&group, 8, 0)?, group.window(8, 0)?);
+        let value = 0xb1a7_c0d3_0000_0001_u64;
+        source.buffer.write(0, &value.to_le_bytes());
+        group.finish([group.put((0, 0), (&source, 0), (&target, 0), 8, None)?])?;
+        ensure!(target.word(0) == value);
+        Ok(())
+    });
+    gpu::run(Launch::this_test(1))
+}
+
+#[test]
 fn deregistration_waits_for_copies() -> Result<()> {
     ranks::enter(|rank| {
         let group = gpu::join(rank)?;

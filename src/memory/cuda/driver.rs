@@ -25,7 +25,7 @@ macro_rules! functions {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> c_int,)*
             /// From CUDA 12.0.
             pub cuCtxGetId: Option<unsafe extern "C" fn(Handle, *mut u64) -> c_int>,
-            library: libloading::Library,
+            _library: libloading::Library,
         }
 
         fn open() -> Result<Driver, libloading::Error> {
@@ -35,7 +35,7 @@ macro_rules! functions {
                 Ok(Driver {
                     $($name: *library.get(concat!(stringify!($name), "\0").as_bytes())?,)*
                     cuCtxGetId: library.get(b"cuCtxGetId\0").ok().map(|symbol| *symbol),
-                    library,
+                    _library: library,
                 })
             }
         }
@@ -100,37 +100,6 @@ impl Driver {
         };
         let text = format!("{name} failed: {} ({code})", text.to_string_lossy());
         Err(Error::new(ErrorKind::System, text))
-    }
-
-    /// A new green context on `device`, from CUDA 12.4. It reserves nothing: the application
-    /// keeps the use of every SM.
-    pub fn green_context(&self, device: c_int) -> Result<Handle> {
-        /// Larger than `CUdevResource`.
-        type Resource = [u64; 64];
-        const SMS: c_int = 1;
-        const DEFAULT_STREAM: c_uint = 1;
-        macro_rules! late {
-            ($name:ident($($argument:expr => $type:ty),*)) => {{
-                let name = stringify!($name);
-                let function = self.library.get::<unsafe extern "C" fn($($type),*) -> c_int>(name.as_bytes());
-                let function = function.map_err(|cause| Error::new(ErrorKind::System, cause))?;
-                self.check(name, function($($argument),*))?
-            }};
-        }
-        let (mut all, mut few, mut parts): (Resource, Resource, c_uint) = ([0; 64], [0; 64], 1);
-        let [mut description, mut green, mut context] = [Handle::default(); 3];
-        // SAFETY: the signatures are those of cuda.h, and the results go to locals.
-        unsafe {
-            late!(cuDeviceGetDevResource(device => c_int, &mut all => *mut Resource, SMS => c_int));
-            late!(cuDevSmResourceSplitByCount(&mut few => *mut Resource, &mut parts => *mut c_uint,
-                &all => *const Resource, ptr::null_mut() => *mut Resource, 0 => c_uint, 1 => c_uint));
-            late!(cuDevResourceGenerateDesc(&mut description => *mut Handle, &mut few => *mut Resource,
-                1 => c_uint));
-            late!(cuGreenCtxCreate(&mut green => *mut Handle, description => Handle, device => c_int,
-                DEFAULT_STREAM => c_uint));
-            late!(cuCtxFromGreenCtx(&mut context => *mut Handle, green => Handle));
-        }
-        Ok(context)
     }
 
     /// Runs `calls` in `context`, and leaves the thread, which may be NCCL's, as it was.

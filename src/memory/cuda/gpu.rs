@@ -23,8 +23,6 @@ pub enum CopyContext {
     Shared,
     /// One of our own, with its own locks and queues. It sees only memory mapped by `cuMemMap`.
     Private,
-    /// A green context: part of the primary one, with hardware queues of its own.
-    Green,
 }
 
 pub struct Gpu {
@@ -84,9 +82,6 @@ impl Gpu {
                 call!(driver, cuCtxCreate_v2(&mut context, 0, device))?;
                 call!(driver, cuCtxPopCurrent_v2(&mut Handle::default()))
             })?;
-        }
-        if kind == CopyContext::Green {
-            context = driver.within(context, || driver.green_context(device))?;
         }
         let mut streams = [[Handle::default(); 2]; STREAM_PAIRS];
         // SAFETY: as above.

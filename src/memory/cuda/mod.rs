@@ -138,8 +138,9 @@ impl Drop for Staging {
 /// What to tell the user when a copy has not run for `time`.
 pub fn stuck(time: Duration) -> String {
     format!(
-        "a copy to or from the GPU has not run for {} s, probably because it is queued behind a \
-         kernel that waits for it; set CUDA_DEVICE_MAX_CONNECTIONS=32 and CUDA_MODULE_LOADING=EAGER",
+        "a copy to or from the GPU has not run for {} s, probably because the driver makes it wait \
+         for a kernel that waits for it; set CUDA_MODULE_LOADING=EAGER, leave \
+         CUDA_DEVICE_MAX_CONNECTIONS at 8 or more, or for GIN set RUSTNET_GIN_CONTEXT=private",
         time.as_secs()
     )
 }

@@ -3,6 +3,7 @@
 use std::ops::{Deref, DerefMut};
 use std::slice;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::lock;
 
@@ -12,6 +13,11 @@ pub const SMALL_BLOCK: usize = 16 << 10;
 pub const LARGE_BLOCK: usize = 512 << 10;
 /// Size and count, for each direction.
 const CLASSES: [(usize, usize); 2] = [(SMALL_BLOCK, 256), (LARGE_BLOCK, 32)];
+
+/// The most bytes whose arrival is seen by looking at them.
+const WATCHED: usize = 2 << 10;
+/// Any word would do: data that holds it only takes longer.
+const BLANK: u32 = 0xb1a7_c0d3;
 
 type FreeList = Mutex<Vec<usize>>;
 
@@ -29,6 +35,7 @@ pub struct Pool([FreeList; 2]);
 pub struct Block {
     address: usize,
     len: usize,
+    watched: bool,
     home: &'static FreeList,
 }
 
@@ -59,7 +66,12 @@ impl Pool {
         assert!(len <= LARGE_BLOCK);
         let home = &self.0[usize::from(len > SMALL_BLOCK)];
         let address = lock(home).pop()?;
-        Some(Block { address, len, home })
+        Some(Block {
+            address,
+            len,
+            watched: false,
+            home,
+        })
     }
 }
 
@@ -67,6 +79,26 @@ impl Block {
     /// For those who fill or read it behind Rust's back.
     pub fn address(&self) -> usize {
         self.address
+    }
+
+    /// Prepares for [`Self::has_arrived`], if a copy from `source` is short and in whole words.
+    pub fn watch(&mut self, source: usize) {
+        self.watched = self.len <= WATCHED && (self.len | source).is_multiple_of(4);
+        self.words()
+            .for_each(|word| word.store(BLANK, Ordering::Relaxed));
+    }
+
+    /// Whether the copy is seen to have changed every word, which is known sooner than its event
+    /// and with no call of the driver. `None` unless it is watched.
+    pub fn has_arrived(&self) -> Option<bool> {
+        let changed = |word: &AtomicU32| word.load(Ordering::Acquire) != BLANK;
+        self.watched.then(|| self.words().rev().all(changed))
+    }
+
+    fn words(&self) -> slice::Iter<'_, AtomicU32> {
+        let count = if self.watched { self.len / 4 } else { 0 };
+        // SAFETY: the words are ours and aligned, and a copy engine writes each of them whole.
+        unsafe { slice::from_raw_parts(self.address as *const AtomicU32, count) }.iter()
     }
 
     /// Its length, which may be asked while it is being filled.

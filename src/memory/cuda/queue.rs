@@ -121,6 +121,14 @@ impl Queue {
         ticket <= self.finished
     }
 
+    /// Whether the download `ticket` has filled `block`.
+    pub fn has_filled(&self, block: &Block, ticket: Ticket) -> bool {
+        match block.has_arrived() {
+            Some(arrived) => arrived || ticket <= self.finished,
+            None => self.has_finished(ticket),
+        }
+    }
+
     /// Whether it has seen all of them finish.
     pub fn is_idle(&self) -> bool {
         self.finished == self.started
