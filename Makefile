@@ -39,14 +39,15 @@ demo: build
 test:
 	@scripts/setup build nccl test
 	cargo test --workspace --locked --no-fail-fast
-	@$(MAKE) --no-print-directory test-rdma
+	@$(MAKE) --no-print-directory test-rdma ONLY='--skip the_built_in_passes'
 
 # LIBNCCL may name several releases. ONLY=PATTERN picks some tests: see gpu/test.
 test-gpu: build
 	@scripts/setup nccl
 	RUSTNET="$(RELEASE)/rustnet" PLUGIN="$(RELEASE)/librustnet.so" gpu/test $(ONLY:%='%')
 
-# The tests that need real verbs, in an emulated guest. ONLY=WORD picks some.
+# The tests that need real verbs, in an emulated guest. ONLY=WORD picks some. `make test` leaves out
+# the run of the suite on NCCL's built-in IB, which is slow there and tests none of the plugin.
 test-rdma:
 	@scripts/setup build nccl
 	cargo test --workspace --locked --test soft_roce \
