@@ -21,8 +21,9 @@ const MOST_WAITING: usize = 1024;
 /// Connections taken at a time, so that a flood leaves time for the sessions.
 const BATCH: usize = 32;
 /// How long a caller keeps its place when others need it: before it has greeted, and after.
-/// Meanwhile those wait in the kernel's queue.
-const GRACE: [Duration; 2] = [Duration::from_millis(30), Duration::from_millis(250)];
+/// Meanwhile those wait in the kernel's queue. Busy peers that evicted one another would all
+/// start again, and be slower still.
+const GRACE: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(3)];
 /// How long the listeners rest when there is no place or descriptor to accept with.
 const REST: Duration = Duration::from_millis(10);
 

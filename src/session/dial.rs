@@ -19,6 +19,8 @@ const HEAD_START: Duration = Duration::from_millis(200);
 const STAGGER: Duration = Duration::from_millis(15);
 /// How long a connected but unanswered attempt keeps lesser routes from being tried.
 const SLOW_PEER: Duration = Duration::from_secs(1);
+/// The same for a first connection, when a whole job may be queueing at that port.
+const CROWDED_PEER: Duration = Duration::from_secs(10);
 /// How long a route that has answered waits for a better one, and how long a connection must be
 /// held to rule out something that accepts and resets.
 const MOMENT: Duration = Duration::from_millis(25);
@@ -37,6 +39,8 @@ pub struct Attempt {
     connected: Option<Instant>,
     greeted: Option<Instant>,
     patience: Duration,
+    /// The same for its reply. It grows, since a crowded peer gains nothing from a new attempt.
+    reply_patience: Duration,
     pub asked: bool,
 }
 
@@ -76,6 +80,7 @@ impl Attempt {
             connected: None,
             greeted: None,
             patience,
+            reply_patience: 2 * PATIENCE * (1 + failures.min(4)),
             asked: false,
         })
     }
@@ -108,7 +113,7 @@ impl Attempt {
             // been stopped meanwhile, the next attempt waits for it.
             _ if self
                 .greeted
-                .is_some_and(|since| now - since >= 2 * self.patience) =>
+                .is_some_and(|since| now - since >= self.reply_patience) =>
             {
                 Err(Error::remote("no answer after its greeting"))
             }
@@ -289,6 +294,7 @@ impl Search {
         now: Instant,
     ) -> Found {
         let asked = self.has_asked();
+        let slow_peer = if first { CROWDED_PEER } else { SLOW_PEER };
         // Whether a better route is being tried, and whether it has connected.
         let (mut contested, mut outranked) = (false, false);
         let (mut alive, mut refused) = (false, false);
@@ -325,7 +331,7 @@ impl Search {
             contested = true;
             outranked |= attempt
                 .connected
-                .is_some_and(|since| now - since < SLOW_PEER);
+                .is_some_and(|since| now - since < slow_peer);
             // A peer can be stopped after its greeting, but not every time.
             alive |= attempt.shows_life(now) && (attempt.greeted.is_none() || entry.failures < 3);
         }

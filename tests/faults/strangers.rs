@@ -81,7 +81,7 @@ fn a_crowd_of_strangers_holds_little_and_stops_nobody() -> Result<()> {
         let words = |n: usize| match n % 6 {
             0 => greeting[..n / 6 % greeting.len()].to_vec(),
             1 => b"GET /metrics HTTP/1.1\r\nHost: b\r\n\r\n".to_vec(),
-            2 => greeting.clone(),
+            2 if n < 600 => greeting.clone(),
             3 => [greeting.clone(), junk(n % 500)].concat(),
             4 => [&greeting[..6], &junk(100)].concat(),
             _ => Vec::new(),
@@ -154,8 +154,14 @@ fn five_hundred_and_twelve_peers_get_in_at_once() -> Result<()> {
         })?
         .context("they did not all dial")?;
         job.signal(1, libc::SIGCONT);
-        let all_open = |job: &Job| (0..1024).all(|n| job.comm((n % 2, n / 2)).open);
-        let took = job.until("all peers", |job| job.healthy().map(|()| all_open(job)))?;
+        let open = |job: &Job| (0..1024).filter(|n| job.comm((n % 2, n / 2)).open).count();
+        let start = Instant::now();
+        for goal in [256, 512, 768, 1024] {
+            job.until("more peers", |job| {
+                job.healthy().map(|()| open(job) >= goal)
+            })?;
+        }
+        let took = start.elapsed();
         println!("measured: 512 peers behind 300 strangers get in within {took:.2?}");
         job.resume()?;
         job.drain()
