@@ -451,6 +451,8 @@ impl Sender {
 
     /// Whatever the old links held is lost; `Need` frames will say what arrived.
     pub fn restart(&mut self) {
+        // The receiver may read that offer on links where its size does not count as large.
+        self.was_large = false;
         for slot in &mut self.slots {
             match &mut slot.state {
                 State::Moving(Transfer { received: true, .. }) => slot.state = State::Logged(0),
