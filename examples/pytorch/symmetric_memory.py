@@ -27,6 +27,8 @@ def main() -> None:
     tensors = [symmetric.empty(LENGTH, device=device) for _ in groups]
     for group, tensor in zip(groups, tensors):
         dist.barrier(group)  # Makes sure that the group has its communicator.
+        # NCCL 2.28 crashes if PyTorch's watchdog polls that barrier while GIN connects.
+        group._wait_for_pending_works()
         handle = symmetric.rendezvous(tensor, group)
         assert (handle.rank, handle.world_size) == (rank, size)
 
