@@ -7,6 +7,7 @@ Each group gets a device communicator, which NCCL can make only if the network o
 """
 
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -40,6 +41,9 @@ def main() -> None:
         if rank == 0:
             print(f"group {number}: symmetric memory is set up, and sums are correct")
     dist.destroy_process_group()
+    # At exit PyTorch 2.11 would use the communicators that it has just freed.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":
