@@ -135,12 +135,11 @@ impl Environment {
             .filter_map(|name| {
                 let upper = name.to_ascii_uppercase();
                 let shared = |known: &&str| {
-                    let pairs = known.as_bytes().windows(2);
-                    let found =
-                        pairs.filter(|pair| upper.as_bytes().windows(2).any(|p| p == *pair));
-                    found.count() * 1000 / (known.len() + upper.len())
+                    let has = |pair: &&[u8]| known.as_bytes().windows(2).any(|p| p == *pair);
+                    upper.as_bytes().windows(2).filter(has).count()
                 };
-                let nearest = SETTINGS.iter().map(|s| s.name).max_by_key(shared)?;
+                // Of equals the first in the table, which is the more general.
+                let nearest = SETTINGS.iter().rev().map(|s| s.name).max_by_key(shared)?;
                 Some((name, nearest))
             })
     }
