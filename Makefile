@@ -1,5 +1,5 @@
 # make demo      build, move checked data through the plugin on loopback, and show the speed
-# make test      run every test that needs no GPU
+# make test      run the tests that need no GPU
 # make test-gpu  run real NCCL, PyTorch and MPI jobs over the plugin
 # make lint      check the format, lints and documentation of all code
 # make install   build for this machine, and install under DESTDIR and PREFIX (/usr/local)
@@ -39,7 +39,8 @@ demo: build
 test:
 	@scripts/setup build nccl test
 	cargo test --workspace --locked --no-fail-fast
-	@$(MAKE) --no-print-directory test-rdma ONLY='--skip the_built_in_passes'
+	@echo "Skipping the conformance suite over Soft-RoCE, which takes too long here: see make test-rdma."
+	@$(MAKE) --no-print-directory test-rdma ONLY='--skip _passes_'
 
 # LIBNCCL may name several releases. ONLY=PATTERN picks some tests: see gpu/test.
 test-gpu: build
@@ -50,7 +51,7 @@ test-gpu: build
 # the run of the suite on NCCL's built-in IB, which is slow there and tests none of the plugin.
 test-rdma:
 	@scripts/setup build nccl
-	cargo test --workspace --locked --test soft_roce \
+	SOFT_ROCE_TIMEOUT=$${SOFT_ROCE_TIMEOUT:-2400} cargo test --workspace --locked --test soft_roce \
 		--config 'target."cfg(all())".runner = ["$(CURDIR)/scripts/with-soft-roce"]' \
 		-- --test-threads=1 $(ONLY)
 
