@@ -1,9 +1,11 @@
 //! Faults during traffic. With the default retry count Soft-RoCE never gives up on a packet, so
 //! wherever packets are dropped it is the plugin's own timer that acts.
 
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 
-use crate::guest::{Guest, shell};
+use crate::guest::{Guest, PATIENCE, shell};
 use crate::traffic::{BOTH_RAILS, FIRST_RAIL, SECOND_RAIL, TCP, Traffic, hosts};
 
 #[test]
@@ -39,7 +41,12 @@ fn a_failed_queue_pair_is_replaced_and_rdma_by_name_never_takes_tcp() -> Result<
     let mut traffic = Traffic::start(&hosts)?;
     traffic.flows_over(FIRST_RAIL)?;
     guest.drop_rdma(&[1])?;
-    traffic.until(0, |report| report.logged(&["status 12"]))?;
+    // Whichever NIC gives up first spares the other its error.
+    let start = Instant::now();
+    while !traffic.report(0)?.logged(&["status 12"]) && !traffic.report(1)?.logged(&["status 12"]) {
+        assert!(start.elapsed() < PATIENCE, "no queue pair failed");
+        std::thread::sleep(Duration::from_millis(100));
+    }
     guest.heal()?;
     traffic.flows_over(FIRST_RAIL)?;
     guest.drop_rdma(&[1])?;
@@ -79,7 +86,7 @@ fn a_receiver_that_only_waits_notices_a_dead_peer_but_not_a_quiet_one() -> Resul
     traffic.flows_over(FIRST_RAIL)?;
     traffic.pause()?;
     traffic.0.signal(0, libc::SIGSTOP);
-    std::thread::sleep(std::time::Duration::from_secs(5));
+    std::thread::sleep(Duration::from_secs(5));
     assert!(!traffic.report(1)?.failed);
     guest.discard("")?;
     traffic.until(1, |report| report.failed)?;
