@@ -10,7 +10,6 @@ mod queue;
 
 use std::ops::Range;
 use std::slice;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use gpu::CopyContext;
@@ -20,6 +19,7 @@ pub use pool::{Block, LARGE_BLOCK, SMALL_BLOCK};
 pub use queue::{Queue, Ticket};
 
 use crate::Result;
+use crate::sys::lock;
 
 /// Pipelined copies in both directions, through blocks that all users of the GPU share.
 pub struct Copier {
@@ -143,9 +143,4 @@ pub fn stuck(time: Duration) -> String {
          CUDA_DEVICE_MAX_CONNECTIONS at 8 or more, or for GIN set RUSTNET_GIN_CONTEXT=private",
         time.as_secs()
     )
-}
-
-/// The lists here are whole between any two statements, so a panic elsewhere spoils none.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
