@@ -50,6 +50,14 @@ impl Error {
         Self::new(ErrorKind::InvalidUsage, text)
     }
 
+    /// A lack of memory. `text` has the limit and the remedy.
+    pub(crate) fn out_of_memory(text: impl fmt::Display) -> Self {
+        Self {
+            errno: Some(libc::ENOMEM),
+            ..Self::new(ErrorKind::System, text)
+        }
+    }
+
     /// A failed system call. If a limit was hit, the text gives the limit and the remedy.
     pub fn os(doing: impl fmt::Display, cause: io::Error) -> Self {
         let errno = cause.raw_os_error();

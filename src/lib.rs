@@ -52,3 +52,4 @@ mod tuner;
 
 pub use error::{Error, ErrorKind, Result};
 pub use plugin::{Plugin, Rustnet};
+pub use sys::heap::Allocator;

@@ -74,7 +74,11 @@ impl Inbox {
     ) -> Result<bool> {
         let to = local.windows.find(to, len as u64)?;
         let landing = match &to {
-            None => Payload::Bytes(vec![0; len]),
+            None => {
+                let mut bytes = Vec::new();
+                crate::sys::heap::lengthen(&mut bytes, len)?;
+                Payload::Bytes(bytes)
+            }
             Some(to) if !to.window().on_gpu => Payload::Host(to.clone()),
             Some(_) => match local.copier()?.inbound(len) {
                 Some(block) => Payload::Staged(block, 0),

@@ -59,7 +59,7 @@ impl Context {
 
     /// What a new comm or listener needs.
     fn directory(&self) -> Result<Arc<Directory>> {
-        sys::check_memory()?;
+        sys::heap::check_plenty()?;
         let mut held = lock(&self.running);
         let running = match held.take().filter(|running| running.is_ours()) {
             Some(running) => running,

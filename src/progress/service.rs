@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use super::Pool;
 use super::door::{Caller, Door};
-use super::{Pool, contain};
 use crate::devices::Devices;
 use crate::protocol::handshake::{Purpose, Reply, Request, SessionKey, Verdict};
 use crate::session::{Directory, Driver, End, Ending, Pair, Session, Tools};
 use crate::settings::Settings;
-use crate::sys::{self, lock};
+use crate::sys::{self, contain, lock};
 use crate::transport::tcp::Tcp;
 use crate::{Error, Result};
 
@@ -198,9 +198,9 @@ impl Work {
             id: request.session,
             founder: !request.founder,
         };
-        // A caller that is dropped for lack of descriptors tries again. A new control link frees
-        // those of the old one.
-        let shortage = self.door.shortage();
+        // A caller that is dropped for lack of descriptors or memory tries again. A new control
+        // link frees those of the old one.
+        let shortage = (self.door.shortage()).or_else(|| sys::heap::check_plenty().err());
         let token = match self.by_end.get(&end) {
             Some(_) if shortage.is_some() && request.purpose == Purpose::Lane => return,
             Some(&token) => token,

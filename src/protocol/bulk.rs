@@ -258,7 +258,10 @@ impl Mux {
             shares: 1,
             sizes: (LINE, MAX_TAIL),
         };
-        while !self.common.bulk.logged.is_empty() && self.common.out.held() < LOGGED_AHEAD {
+        while !self.common.bulk.logged.is_empty()
+            && self.common.out.held() < LOGGED_AHEAD
+            && self.common.out.admits(MAX_TAIL)
+        {
             let common = &mut self.common;
             let Some((comm, Part { piece, address }, on_gpu)) =
                 take(&mut common.bulk.logged, &mut self.comms, cut)

@@ -10,6 +10,7 @@ use super::frame::Piece;
 pub use super::receiver::Landing;
 use crate::Result;
 use crate::memory::{DIRECT_LANDING, copy_in_order};
+use crate::sys::heap::lengthen;
 use crate::transport::Link;
 
 const HEADER: usize = size_of::<Piece>();
@@ -118,7 +119,7 @@ impl Incoming {
         };
 
         let count = if landing.polled || !DIRECT_LANDING {
-            self.scratch.resize(SCRATCH, 0);
+            lengthen(&mut self.scratch, SCRATCH)?;
             let count =
                 link.recv(&mut [IoSliceMut::new(&mut self.scratch[..SCRATCH.min(*missing)])])?;
             // SAFETY: the caller's promise, and `count` is no more than is missing.

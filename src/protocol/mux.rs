@@ -123,6 +123,7 @@ impl Mux {
         let mut any = false;
         // The bound keeps one call short however fast the peer sends.
         for _ in 0..4 {
+            self.inbox.make_room().map_err(Fault::Peer)?;
             let (count, more) = self.inbox.read(link).map_err(Fault::Link)?;
             if count == 0 {
                 break;

@@ -12,6 +12,7 @@ use super::{
     EAGER_OVERHEAD, MAX_GROUP, MAX_MESSAGE, MAX_RECEIVES, MAX_SENDS, REFUND, WINDOW, violation,
 };
 use crate::memory::{Buffer, Region};
+use crate::sys::heap::Grow;
 use crate::{Error, ErrorKind, Result};
 
 /// Buffers are announced ahead until this many small messages have come in a row.
@@ -109,6 +110,7 @@ impl Receiver {
             return Ok(None);
         }
         if self.buffers.len() <= slot * MAX_GROUP {
+            self.buffers.make_room(MAX_GROUP)?;
             self.buffers
                 .resize_with((slot + 1) * MAX_GROUP, Posted::default);
         }
@@ -218,7 +220,7 @@ impl Receiver {
                 self.announce_for = self.announce_for.saturating_sub(1);
                 match self.next_buffer(tag) {
                     Some(buffer) => self.fill(buffer.id, payload, common)?,
-                    None => self.keep(tag, payload),
+                    None => self.keep(tag, payload)?,
                 }
             }
             Frame::Offer {
@@ -242,6 +244,7 @@ impl Receiver {
                     }
                     Some(_) => {}
                     None if self.early_offers < MAX_SENDS => {
+                        self.early.make_room(1)?;
                         self.early_offers += 1;
                         self.early.push_back(Early {
                             tag,
@@ -308,7 +311,7 @@ impl Receiver {
             .ok_or_else(|| violation("it sent data for a buffer that is not posted"))
     }
 
-    fn keep(&mut self, tag: i32, payload: &[u8]) {
+    fn keep(&mut self, tag: i32, payload: &[u8]) -> Result<()> {
         if self.early.len() == self.early_offers {
             self.stash.clear();
         } else if self.stash.len() + payload.len() > 2 * WINDOW as usize {
@@ -321,6 +324,8 @@ impl Receiver {
             }
             self.stash.truncate(end);
         }
+        self.early.make_room(1)?;
+        self.stash.make_room(payload.len())?;
         self.early.push_back(Early {
             tag,
             size: payload.len(),
@@ -329,6 +334,7 @@ impl Receiver {
             },
         });
         self.stash.extend_from_slice(payload);
+        Ok(())
     }
 
     fn fill(&mut self, id: u32, payload: &[u8], common: &mut Common) -> Result<()> {

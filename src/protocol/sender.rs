@@ -13,6 +13,7 @@ use super::{
     EAGER_OVERHEAD, LINE, MAX_MESSAGE, MAX_SENDS, REFUND, REPLAY_LIMIT, oversize, violation,
 };
 use crate::memory::{Buffer, Region, Span};
+use crate::sys::heap::Grow;
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Default)]
@@ -124,6 +125,11 @@ impl Sender {
         if small && !eager && self.run.0 == tag && self.run.1 >= REFUND {
             return Ok(None);
         }
+        if eager && !common.out.admits(size) {
+            return Ok(None);
+        }
+        self.slots.make_room(self.free.is_empty().into())?;
+        self.unpaired.make_room(1)?;
 
         self.refused = false;
         let slot = self.free.pop().unwrap_or_else(|| {
@@ -149,6 +155,7 @@ impl Sender {
             // SAFETY: the caller's promise, and it is not GPU memory unless it is empty.
             let payload = unsafe { buffer.bytes() };
             common.out.push(Frame::Eager { comm, tag, payload });
+            common.out.check()?;
             self.credit -= cost;
             self.run = (
                 tag,
@@ -235,6 +242,7 @@ impl Sender {
                     }) => self.pair(slot, target, common)?,
                     Some(_) => {}
                     None if self.announced.len() < MAX_SENDS => {
+                        self.announced.make_room(1)?;
                         self.announced.push_back((tag, target))
                     }
                     None => {

@@ -5,8 +5,12 @@ use std::io::{IoSlice, IoSliceMut};
 
 use super::frame::{Frame, MAX_FRAME};
 use super::violation;
-use crate::Result;
+use crate::sys::heap::{self, Grow};
 use crate::transport::Link;
+use crate::{Error, Result};
+
+/// The payloads that an outbox takes even when memory is short.
+const ALLOWANCE: usize = 2 * MAX_FRAME;
 
 /// Everything written that the peer has not acknowledged, kept to be sent again.
 #[derive(Default)]
@@ -22,11 +26,34 @@ pub struct Outbox {
     urgent: u64,
     /// The end of the last frame that the peer will acknowledge.
     needed: u64,
+    /// Why a frame was dropped. So is all after it, and the session must end.
+    starved: Option<Error>,
 }
 
 impl Outbox {
     pub(super) fn append(&mut self, bytes: &[u8]) {
-        self.bytes.extend(bytes);
+        if self.starved.is_none() {
+            match self.bytes.make_room(bytes.len()) {
+                Ok(()) => self.bytes.extend(bytes),
+                Err(error) => self.starved = Some(error),
+            }
+        }
+    }
+
+    /// Whether a payload of `len` bytes may be added now. When memory is short it waits for
+    /// acknowledgements instead, and leaves room for the frames that cannot wait.
+    #[inline]
+    pub(super) fn admits(&mut self, len: usize) -> bool {
+        let (wanted, capacity) = (self.held() + len, self.bytes.capacity());
+        wanted <= capacity - capacity / 8
+            || ((wanted <= ALLOWANCE || heap::is_plenty())
+                && self.bytes.make_room(len + capacity / 4).is_ok())
+            || self.is_acknowledged()
+    }
+
+    /// Fails if a frame was dropped for lack of memory.
+    pub fn check(&self) -> Result<()> {
+        self.starved.clone().map_or(Ok(()), Err)
     }
 
     /// Adds a frame that the next flush must send.
@@ -160,12 +187,21 @@ impl Inbox {
         self.end = self.start;
     }
 
+    /// To be called before each read. A lack of memory matters only if a frame does not fit.
+    #[inline]
+    pub(super) fn make_room(&mut self) -> Result<()> {
+        if self.end < self.buffer.len() {
+            return Ok(());
+        }
+        let len = (4 * self.end).clamp(Self::SMALLEST, Self::LARGEST);
+        heap::lengthen(&mut self.buffer, len).or_else(|error| match self.start {
+            0 => Err(error),
+            _ => Ok(()),
+        })
+    }
+
     /// Reads once. Returns how many bytes came, and whether they filled the room.
     pub(super) fn read(&mut self, link: &mut dyn Link) -> Result<(usize, bool)> {
-        if self.end == self.buffer.len() {
-            self.buffer
-                .resize((4 * self.end).clamp(Self::SMALLEST, Self::LARGEST), 0);
-        }
         if self.start == self.end || self.buffer.len() - self.start < MAX_FRAME {
             self.buffer.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);

@@ -178,6 +178,7 @@ impl Driver {
         next = next.min(self.check(now)?);
 
         let mut state = session.lock();
+        state.mux.outbox().check()?;
         let (broken, linked) = (state.broken.take(), state.links.is_some());
         let wants_lanes =
             state.wants_lanes && state.mux.is_resumed() && !state.held && !self.on_rails;

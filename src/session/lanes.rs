@@ -10,6 +10,7 @@ use super::{Session, Tools};
 use crate::events::Event;
 use crate::protocol::bulk::{Cut, Way};
 use crate::protocol::handshake::{Purpose, Request, Verdict};
+use crate::sys::heap;
 use crate::transport::Link;
 use crate::{Error, Result};
 
@@ -95,9 +96,9 @@ impl Supply {
                             Duration::from_millis(500)
                         };
                     (dial.attempt, dial.failures) = (None, dial.failures + 1);
-                    starved = starved
-                        .take()
-                        .or(Some(error).filter(|error| error.errno() == Some(libc::EMFILE)));
+                    if matches!(error.errno(), Some(libc::EMFILE | libc::ENOMEM)) {
+                        starved.get_or_insert(error);
+                    }
                     true
                 }
             });
@@ -132,13 +133,11 @@ impl Dial {
         let attempt = match &mut self.attempt {
             Some(attempt) => attempt,
             None if now < self.due => return Ok(None),
-            None => self.attempt.insert(Attempt::start(
-                session,
-                self.route,
-                self.failures,
-                tools,
-                now,
-            )?),
+            None => {
+                heap::check_plenty()?;
+                let attempt = Attempt::start(session, self.route, self.failures, tools, now)?;
+                self.attempt.insert(attempt)
+            }
         };
         match attempt.advance(session, now)? {
             Outcome::Pending => {}

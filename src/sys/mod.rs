@@ -2,6 +2,7 @@
 
 pub mod cpu;
 mod fd;
+pub mod heap;
 mod lock;
 mod poller;
 
@@ -31,36 +32,17 @@ pub fn host_name() -> String {
         .to_owned()
 }
 
-/// Fails if memory is nearly used up. Rust ends the process when an allocation fails, so the last
-/// of it is kept for the comms that exist.
-pub fn check_memory() -> Result<()> {
-    const RESERVE: usize = 16 << 20;
-    let (access, flags) = (
-        libc::PROT_READ | libc::PROT_WRITE,
-        libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
-    );
-    // SAFETY: a new mapping that is never touched affects no other memory.
-    unsafe {
-        let trial = libc::mmap(std::ptr::null_mut(), RESERVE, access, flags, -1, 0);
-        if trial != libc::MAP_FAILED {
-            libc::munmap(trial, RESERVE);
-            return Ok(());
-        }
-    }
-    let limit = |resource| match soft_limit(resource) {
-        libc::RLIM_INFINITY => "no limit".into(),
-        bytes => format!("{} MiB", bytes >> 20),
-    };
-    Err(Error::new(
-        ErrorKind::System,
-        format_args!(
-            "less than {} MiB of memory is left for a new comm: free some, or raise `ulimit -v` ({}), \
-         `ulimit -d` ({}) or the host's vm.overcommit_ratio and vm.max_map_count",
-            RESERVE >> 20,
-            limit(libc::RLIMIT_AS as _),
-            limit(libc::RLIMIT_DATA as _)
-        ),
-    ))
+/// Runs `work`, so that a bug fails one session and does not leave all of them hanging.
+pub fn contain<T>(work: impl FnOnce() -> T) -> Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).map_err(|_| panicked())
+}
+
+/// What ends a session in which a thread has panicked.
+pub fn panicked() -> Error {
+    Error::new(
+        ErrorKind::Internal,
+        "the plugin panicked; please report this as a bug",
+    )
 }
 
 /// The limit in force on a resource, such as `RLIMIT_NOFILE`.
@@ -82,6 +64,7 @@ pub fn check<T: TryInto<usize>>(returned: T) -> io::Result<usize> {
 /// Starts a thread that takes none of the application's signals, and that is not confined to
 /// the cores to which NCCL pinned the caller.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    heap::check_plenty()?;
     let thread = std::thread::Builder::new().name(name.into()).spawn(|| {
         // SAFETY: the set is filled before it is used.
         unsafe {

@@ -306,7 +306,7 @@ impl Job {
         self.order(rank, Order::Report)?;
         self.ranks[rank]
             .usage
-            .context("it has no descriptor to look with")
+            .context("it has no descriptor or memory to look with")
     }
 
     /// The lines of `rank` that have `text`.

@@ -1,10 +1,10 @@
 //! Running out of descriptors, ports and memory.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::agent::Order;
-use crate::job::{Job, mentions, seconds};
-use crate::site::{Layout, run};
+use crate::job::{Comm, Job, mentions, seconds};
+use crate::site::{Layout, Site, run};
 use crate::stream::Sizes;
 
 const INIT: Order = Order::Init { traffic_class: -1 };
@@ -99,6 +99,68 @@ fn without_memory_new_comms_fail_and_old_ones_live_on() -> Result<()> {
         job.flows()?;
         job.order(0, Order::Relent)?;
         job.both_ways(0, Sizes::Tiny)?;
+        job.drain()
+    })
+}
+
+/// Two ranks with not a byte left on either heap, and `comms` that have carried nothing yet, each
+/// from the given rank.
+fn starved(site: &Site, comms: &[(usize, Sizes)]) -> Result<(Job, Vec<(Comm, Comm)>)> {
+    // One arena, so that no thread keeps free memory of its own.
+    let mut job = Job::start(&site.ranks(2).env("MALLOC_ARENA_MAX", "1"), 2)?;
+    job.order_all(|| Order::Post {
+        sends: false,
+        receives: false,
+    })?;
+    let pairs = comms
+        .iter()
+        .map(|&(from, sizes)| job.join((from, 0), (1 - from, 0), sizes));
+    let pairs = pairs.collect::<Result<Vec<_>>>()?;
+    job.until("the comms", |job| {
+        let open = |&(from, to): &(Comm, Comm)| job.comm(from).open && job.comm(to).open;
+        Ok(pairs.iter().all(open))
+    })?;
+    job.order_all(|| Order::ExhaustMemory)?;
+    Ok((job, pairs))
+}
+
+const NO_MEMORY: [&str; 3] = ["ncclSystemError", "free some", "`ulimit -d` (1 MiB)"];
+
+#[test]
+fn comms_start_their_traffic_and_recover_with_no_memory_at_all() -> Result<()> {
+    run(Layout::Rails, |site| {
+        let (mut job, _) = starved(
+            site,
+            &[(0, Sizes::Mixed), (1, Sizes::Eager), (1, Sizes::Large)],
+        )?;
+        job.resume()?;
+        mentions(&job.warnings(0).join("\n"), &["more slowly", "ulimit -d"])?;
+        site.reset("a", "")?;
+        job.flows()?;
+        job.drain()
+    })
+}
+
+#[test]
+fn without_memory_only_what_keeps_growing_fails() -> Result<()> {
+    run(Layout::Rails, |site| {
+        let mut comms = [(0, Sizes::Eager); 24];
+        comms[..2].fill((1, Sizes::Tiny));
+        let (mut job, pairs) = starved(site, &comms)?;
+        // The receiver is late, so it must keep more messages than it can.
+        let (sends, receives) = (true, false);
+        job.order(0, Order::Post { sends, receives })?;
+        let failed = |job: &Job| pairs.iter().find(|pair| job.comm(pair.0).error.is_some());
+        job.until("a failure", |job| Ok(failed(job).is_some()))?;
+        let &(sender, receiver) = failed(&job).context("no failure")?;
+        mentions(&job.failure(sender)?, &["host-b", "ulimit -d"])?;
+        pairs[2..].iter().for_each(|pair| job.excuse(pair.0));
+        job.resume()?;
+        mentions(&job.failure(receiver)?, &NO_MEMORY)?;
+
+        job.order(0, Order::RegisterAll(1))?;
+        mentions(&job.failure((0, 1))?, &NO_MEMORY)?;
+        job.flows()?;
         job.drain()
     })
 }
