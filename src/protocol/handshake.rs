@@ -17,7 +17,7 @@ use super::sealed::Sealed;
 use crate::transport::Link;
 use crate::{Error, ErrorKind, Result};
 
-const NOISE: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
+pub(super) const NOISE: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 /// An ephemeral key and a tag.
 const NOISE_LEN: usize = 48;
 const SIGNATURE: usize = 32;
@@ -399,11 +399,9 @@ impl Handshake {
         if !self.write()? {
             return Err(Error::remote("the connection stalled during its handshake"));
         }
-        let noise = noise.into_transport_mode().map_err(crypto)?;
-        self.link = self
-            .link
-            .take()
-            .map(|link| Box::new(Sealed::new(link, noise)) as Box<dyn Link>);
+        if let Some(link) = self.link.take() {
+            self.link = Some(Box::new(Sealed::new(link, *noise)));
+        }
         Ok(())
     }
 }

@@ -1,98 +1,125 @@
 //! A link whose bytes are encrypted and authenticated, as Noise transport messages.
+//!
+//! `snow` makes the keys, but its own transport copies each message before it works on it. Here
+//! `ring` works in place, and a test holds the result to `snow`'s.
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::{IoSlice, IoSliceMut, Read};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
-use snow::TransportState;
+use ring::aead::{self, Aad, BoundKey, Nonce, NonceSequence, OpeningKey, SealingKey, UnboundKey};
+use ring::error::Unspecified;
+use snow::HandshakeState;
 
 use crate::memory::copy_in_order;
+use crate::sys::heap::lengthen;
 use crate::transport::{Link, LinkStatus};
 use crate::{Error, Result};
 
+const LENGTH: usize = 2;
 const TAG: usize = 16;
 /// Noise's limit, less what keeps a record and its length within one 64 KiB packet.
 const MAX_PLAIN: usize = 63 << 10;
-const MAX_RECORD: usize = 2 + u16::MAX as usize;
+const MAX_RECORD: usize = LENGTH + u16::MAX as usize;
+/// Records for one system call. More would push the first out of the cache.
+const BATCH: usize = 4;
 
 pub struct Sealed {
     link: Box<dyn Link>,
-    noise: TransportState,
-    gathered: Vec<u8>,
-    outgoing: Window,
-    incoming: Window,
-    /// Only ever holds bytes that have been verified.
-    plain: Window,
+    sealing: SealingKey<Counter>,
+    /// `None` once a record has failed its check.
+    opening: Option<OpeningKey<Counter>>,
+    outgoing: Vec<u8>,
+    unsent: Range<usize>,
+    incoming: Vec<u8>,
+    /// The part of `incoming` that has been verified, and what has arrived behind it.
+    verified: Range<usize>,
+    unopened: Range<usize>,
 }
 
-/// A buffer and the part of it that is in use.
-#[derive(Default)]
-struct Window {
-    bytes: Vec<u8>,
-    used: Range<usize>,
+/// Noise's nonces for AES-GCM: 32 zero bits, then the message's number. The last is never used.
+struct Counter(u64);
+
+impl NonceSequence for Counter {
+    fn advance(&mut self) -> Result<Nonce, Unspecified> {
+        let mut nonce = [0; aead::NONCE_LEN];
+        nonce[4..].copy_from_slice(&self.0.to_be_bytes());
+        self.0 = self.0.checked_add(1).ok_or(Unspecified)?;
+        Ok(Nonce::assume_unique_for_key(nonce))
+    }
 }
 
-impl Window {
-    fn held(&self) -> &[u8] {
-        &self.bytes[self.used.clone()]
-    }
+fn bind<K: BoundKey<Counter>>(key: [u8; 32]) -> K {
+    let key = UnboundKey::new(&aead::AES_256_GCM, &key).expect("the key has 256 bits");
+    K::new(key, Counter(0))
+}
 
-    fn room(&mut self, len: usize) -> &mut [u8] {
-        if self.bytes.len() < len {
-            self.bytes.resize(len, 0);
-        }
-        &mut self.bytes
-    }
+fn forged() -> Error {
+    Error::os(
+        "a record was damaged or forged on its way here",
+        std::io::Error::from_raw_os_error(libc::EBADMSG),
+    )
 }
 
 impl Sealed {
-    pub fn new(link: Box<dyn Link>, noise: TransportState) -> Self {
-        let [outgoing, incoming, plain] = Default::default();
+    /// `noise` must have finished its handshake.
+    pub fn new(link: Box<dyn Link>, mut noise: HandshakeState) -> Self {
+        assert!(noise.is_handshake_finished());
+        let (ours, theirs) = match noise.dangerously_get_raw_split() {
+            (first, second) if noise.is_initiator() => (first, second),
+            (first, second) => (second, first),
+        };
         Self {
             link,
-            noise,
-            gathered: Vec::new(),
-            outgoing,
-            incoming,
-            plain,
+            sealing: bind(ours),
+            opening: Some(bind(theirs)),
+            outgoing: Vec::new(),
+            unsent: 0..0,
+            incoming: Vec::new(),
+            verified: 0..0,
+            unopened: 0..0,
         }
     }
 
-    /// Verifies the next record into `plain`. Returns false if it has not arrived whole.
+    /// Verifies the next record, once the last is used up. False if it has not arrived whole.
     fn open_record(&mut self) -> Result<bool> {
         loop {
-            if let Some((len, rest)) = self.incoming.held().split_first_chunk()
-                && let Some(record) = rest.get(..u16::from_le_bytes(*len).into())
-            {
-                let opened = self
-                    .noise
-                    .read_message(record, self.plain.room(record.len()));
-                let len = opened.map_err(|_| {
-                    Error::os(
-                        "a record was damaged or forged on its way here",
-                        std::io::Error::from_raw_os_error(libc::EBADMSG),
-                    )
-                })?;
-                self.plain.used = 0..len;
-                self.incoming.used.start += 2 + record.len();
-                return Ok(true);
+            let key = self.opening.as_mut().ok_or_else(forged)?;
+            let Range { start, end } = self.unopened;
+            let mut needed = LENGTH;
+            if let Some((len, rest)) = self.incoming[start..end].split_first_chunk_mut() {
+                needed += usize::from(u16::from_le_bytes(*len));
+                if let Some(record) = rest.get_mut(..needed - LENGTH) {
+                    let Ok(plain) = key.open_in_place(Aad::empty(), record) else {
+                        self.opening = None;
+                        return Err(forged());
+                    };
+                    self.verified = start + LENGTH..start + LENGTH + plain.len();
+                    self.unopened.start += needed;
+                    return Ok(true);
+                }
             }
-            let window = &mut self.incoming;
-            if window.used.end == window.bytes.len() {
-                window.room((4 * window.used.end).clamp(4096, 4 * MAX_RECORD));
-            }
-            if window.used.is_empty() || window.bytes.len() - window.used.start < MAX_RECORD {
-                window.bytes.copy_within(window.used.clone(), 0);
-                window.used = 0..window.used.len();
-            }
-            match self
-                .link
-                .recv(&mut [IoSliceMut::new(&mut window.bytes[window.used.end..])])?
-            {
+            let room = self.room(needed)?;
+            match (self.link).recv(&mut [IoSliceMut::new(&mut self.incoming[room])])? {
                 0 => return Ok(false),
-                count => window.used.end += count,
+                count => self.unopened.end += count,
             }
         }
+    }
+
+    /// Where to read to, given that the next record takes `needed` bytes. No record starts so
+    /// near the buffer's end that it would have to be moved.
+    fn room(&mut self, needed: usize) -> Result<Range<usize>> {
+        const LAST_START: usize = BATCH * MAX_RECORD;
+        if self.unopened.end == self.incoming.len() {
+            let len = (4 * self.incoming.len()).clamp(4096, LAST_START + MAX_RECORD);
+            lengthen(&mut self.incoming, len)?;
+        }
+        if self.unopened.is_empty() {
+            self.unopened = 0..0;
+        }
+        let limit = LAST_START.max(self.unopened.start + needed);
+        Ok(self.unopened.end..limit.min(self.incoming.len()))
     }
 }
 
@@ -109,26 +136,33 @@ impl Link for Sealed {
         if !self.flush()? {
             return Ok(0);
         }
-        let plain = match parts.iter().find(|part| !part.is_empty()) {
-            None => return Ok(0),
-            Some(part) if part.len() >= MAX_PLAIN / 4 => &part[..part.len().min(MAX_PLAIN)],
-            Some(_) => {
-                self.gathered.clear();
-                for part in parts {
-                    self.gathered.extend_from_slice(
-                        &part[..part.len().min(MAX_PLAIN - self.gathered.len())],
-                    );
-                }
-                &self.gathered
-            }
+        let total: usize = parts.iter().map(|part| part.len()).sum();
+        let total = total.min(BATCH * MAX_PLAIN);
+        // Records of one size, so that none is left with a few bytes.
+        let Some(share) = (total > 0).then(|| total.div_ceil(total.div_ceil(MAX_PLAIN))) else {
+            return Ok(0);
         };
-        let (taken, record) = (plain.len(), self.outgoing.room(2 + plain.len() + TAG));
-        let sealed = self.noise.write_message(plain, &mut record[2..]);
-        let len = sealed.map_err(|cause| Error::remote(format_args!("cannot encrypt: {cause}")))?;
-        record[..2].copy_from_slice(&(len as u16).to_le_bytes());
-        self.outgoing.used = 0..2 + len;
+        let len = total + total.div_ceil(share) * (LENGTH + TAG);
+        lengthen(&mut self.outgoing, len)?;
+        let (mut parts, mut part) = (parts.iter(), &[][..]);
+        for record in self.outgoing[..len].chunks_mut(LENGTH + share + TAG) {
+            let (length, body) = record.split_at_mut(LENGTH);
+            length.copy_from_slice(&(body.len() as u16).to_le_bytes());
+            let (plain, tag) = body.split_at_mut(body.len() - TAG);
+            let mut filled = part.read(plain)?;
+            while filled < plain.len()
+                && let Some(next) = parts.next()
+            {
+                part = next;
+                filled += part.read(&mut plain[filled..])?;
+            }
+            let sealed = self.sealing.seal_in_place_separate_tag(Aad::empty(), plain);
+            let sealed = sealed.map_err(|_| Error::remote("the connection's key is used up"))?;
+            tag.copy_from_slice(sealed.as_ref());
+        }
+        self.unsent = 0..len;
         self.flush()?;
-        Ok(taken)
+        Ok(total)
     }
 
     fn recv(&mut self, parts: &mut [IoSliceMut<'_>]) -> Result<usize> {
@@ -136,7 +170,7 @@ impl Link for Sealed {
         for part in parts {
             let mut filled = 0;
             while filled < part.len() {
-                if self.plain.used.is_empty() {
+                if self.verified.is_empty() {
                     match self.open_record() {
                         Ok(true) => {}
                         // The next call meets the failure again.
@@ -144,10 +178,11 @@ impl Link for Sealed {
                         _ => return Ok(total),
                     }
                 }
-                let count = self.plain.used.len().min(part.len() - filled);
+                let count = self.verified.len().min(part.len() - filled);
+                let plain = &self.incoming[self.verified.start..][..count];
                 // SAFETY: `part` has room for `count` more bytes.
-                unsafe { copy_in_order(&self.plain.held()[..count], part[filled..].as_mut_ptr()) };
-                self.plain.used.start += count;
+                unsafe { copy_in_order(plain, part[filled..].as_mut_ptr()) };
+                self.verified.start += count;
                 filled += count;
                 total += count;
             }
@@ -156,10 +191,12 @@ impl Link for Sealed {
     }
 
     fn flush(&mut self) -> Result<bool> {
-        if !self.outgoing.used.is_empty() {
-            self.outgoing.used.start += self.link.send(&[IoSlice::new(self.outgoing.held())])?;
+        if !self.unsent.is_empty() {
+            self.unsent.start += self
+                .link
+                .send(&[IoSlice::new(&self.outgoing[self.unsent.clone()])])?;
         }
-        Ok(self.outgoing.used.is_empty() && self.link.flush()?)
+        Ok(self.unsent.is_empty() && self.link.flush()?)
     }
 
     fn pace(&mut self) -> usize {
@@ -172,5 +209,91 @@ impl Link for Sealed {
 
     fn status(&mut self) -> LinkStatus {
         self.link.status()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use snow::TransportState;
+
+    use super::*;
+    use crate::protocol::handshake::NOISE;
+    use crate::protocol::hostile::Pipe;
+
+    /// Our end, the bytes under it, and `snow`'s own transport as its peer.
+    fn pair(initiator: bool) -> (Sealed, Pipe, TransportState) {
+        let builder = || {
+            snow::Builder::new(NOISE.parse().unwrap())
+                .psk(0, &[7; 32])
+                .unwrap()
+        };
+        let mut ends =
+            [builder().build_initiator(), builder().build_responder()].map(Result::unwrap);
+        for _ in 0..2 {
+            let mut message = [0; 96];
+            let len = ends[0].write_message(&[], &mut message).unwrap();
+            ends[1].read_message(&message[..len], &mut []).unwrap();
+            ends.reverse();
+        }
+        ends.rotate_left(usize::from(!initiator));
+        let ([ours, theirs], pipe) = (ends, Pipe::default());
+        let ours = Sealed::new(Box::new(pipe.clone()), ours);
+        (ours, pipe, theirs.into_transport_mode().unwrap())
+    }
+
+    fn record(noise: &mut TransportState, plain: &[u8]) -> Vec<u8> {
+        let mut body = vec![0; plain.len() + TAG];
+        noise.write_message(plain, &mut body).unwrap();
+        [&(body.len() as u16).to_le_bytes()[..], &body].concat()
+    }
+
+    #[test]
+    fn records_are_those_of_snows_own_transport() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut stream = vec![0; 1 << 20];
+        random.fill(&mut stream);
+        for initiator in [true, false] {
+            let (mut ours, pipe, mut theirs) = pair(initiator);
+            let mut rest = &stream[..];
+            while !rest.is_empty() {
+                let (front, back) = rest[..rest.len().min(1 << random.usize(..20))].split_at(1);
+                let parts = [front, &[], back].map(IoSlice::new);
+                rest = &rest[ours.send(&parts).unwrap()..];
+                while !ours.flush().unwrap() {}
+            }
+            let (said, mut heard, mut plain) = (pipe.said(), Vec::new(), vec![0; MAX_RECORD]);
+            let mut rest = &said[..];
+            while let Some((len, tail)) = rest.split_first_chunk() {
+                let (body, tail) = tail.split_at(u16::from_le_bytes(*len).into());
+                let len = theirs.read_message(body, &mut plain).unwrap();
+                heard.extend_from_slice(&plain[..len]);
+                rest = tail;
+            }
+            assert!(heard == stream);
+
+            for size in [1000, usize::from(u16::MAX) - TAG] {
+                for chunk in stream.chunks(size) {
+                    pipe.feed(&record(&mut theirs, chunk));
+                }
+                heard.fill(0);
+                let count = ours.recv(&mut [IoSliceMut::new(&mut heard)]).unwrap();
+                assert!(heard[..count] == stream);
+            }
+        }
+    }
+
+    #[test]
+    fn nothing_of_a_damaged_record_or_after_it_is_handed_out() {
+        let (mut ours, pipe, mut theirs) = pair(true);
+        let mut records = [b"good", b"evil", b"late"].map(|text| record(&mut theirs, text));
+        records[1][LENGTH] ^= 1;
+        pipe.feed(&records.concat());
+        let mut buffer = *b"............";
+        assert_eq!(ours.recv(&mut [IoSliceMut::new(&mut buffer)]).unwrap(), 4);
+        for _ in 0..2 {
+            let error = ours.recv(&mut [IoSliceMut::new(&mut buffer)]).unwrap_err();
+            assert_eq!(error.errno(), Some(libc::EBADMSG));
+        }
+        assert_eq!(&buffer, b"good........");
     }
 }

@@ -82,7 +82,7 @@ impl Pipe {
         lock(&self.0).incoming.len()
     }
 
-    fn said(&self) -> Vec<u8> {
+    pub fn said(&self) -> Vec<u8> {
         std::mem::take(&mut lock(&self.0).outgoing)
     }
 
