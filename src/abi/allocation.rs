@@ -4,20 +4,15 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr::null_mut;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::time::{Duration, Instant};
 
 use super::comm::{self, Caller, Comm, End};
 use super::sys::{NCCL_PTR_HOST, ncclSuccess};
-use crate::Plugin;
-use crate::devices::Devices;
 use crate::events::Log;
-use crate::net::{ConnectOptions, Context, Host};
-use crate::settings::{Settings, Source};
+use crate::net::tests::{connected, wait_for};
+use crate::settings::Settings;
 
 const SIZES: [usize; 6] = [0, 8, 4096, 32 << 10, 40 << 10, 300 << 10];
-const PATIENCE: Duration = Duration::from_secs(120);
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
@@ -64,23 +59,6 @@ fn allocations_in(work: impl FnOnce()) -> usize {
     IS_CALLER.set(false);
     MEASURING.store(false, Relaxed);
     ALLOCATIONS.load(Relaxed) - before
-}
-
-fn wait_for<T>(mut poll: impl FnMut() -> Option<T>) -> T {
-    let start = Instant::now();
-    loop {
-        if let Some(value) = poll() {
-            return value;
-        }
-        assert!(start.elapsed() < PATIENCE, "it never happened");
-        std::thread::yield_now();
-    }
-}
-
-struct OverTcp;
-
-impl Plugin for OverTcp {
-    const NAME: &'static std::ffi::CStr = c"test";
 }
 
 /// One end of a comm as NCCL holds it, with a registered buffer for each size.
@@ -202,25 +180,13 @@ fn steady_traffic_allocates_nothing() {
         1
     );
     for (cores, key) in [(1, None), (6, None), (6, Some([1; 32]))] {
-        let mut settings = Settings {
+        let (_context, sender, receiver) = connected(Settings {
             cores: Some(cores),
             key,
             ..Settings::default()
-        };
-        settings.env.set("NCCL_SOCKET_IFNAME", "lo", Source::Plugin);
-        let devices = Devices::discover::<OverTcp>(&settings, &Log::silent()).unwrap();
-        let context = Context::new(
-            &Host::new(Arc::new(settings), Arc::new(devices)),
-            Log::silent(),
-            None,
-        );
-        let (listener, handle) = context.listen(0).unwrap();
-        let mut sender = Side::new(End::Send(wait_for(|| {
-            context
-                .connect(0, &handle, ConnectOptions::default())
-                .unwrap()
-        })));
-        let mut receiver = Side::new(End::Recv(wait_for(|| listener.accept().unwrap())));
+        });
+        let mut sender = Side::new(End::Send(sender));
+        let mut receiver = Side::new(End::Recv(receiver));
         // Queues grow until they have seen their peak, and when that comes is up to the scheduler.
         let counts = (0..40).map(|_| allocations_in(|| exchange(&mut sender, &mut receiver)));
         let counts: Vec<_> = counts.take_while(|&count| count > 0).collect();

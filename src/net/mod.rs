@@ -6,6 +6,8 @@ mod flush;
 mod gpu;
 mod host;
 mod report;
+#[cfg(test)]
+pub(crate) mod tests;
 
 pub use comm::{Comm, RecvComm, SendComm};
 pub use context::{ConnectOptions, Context, Listener};

@@ -161,13 +161,7 @@ impl Worker {
                     Mail::Stop => return,
                 }
             }
-            active.retain(|lane| match super::contain(|| lane.step()) {
-                Ok(step) => step == Step::Moved,
-                Err(error) => {
-                    lane.session().abort(error);
-                    false
-                }
-            });
+            active.retain(|lane| lane.step() == Step::Moved);
 
             let mut timeout = Some(Duration::ZERO);
             if !active.is_empty() {

@@ -8,7 +8,7 @@ use crate::progress::Worker;
 use crate::protocol::bulk::Cut;
 use crate::protocol::frame::Piece;
 use crate::protocol::lane::{Incoming, Landing, Outgoing, Sink, Step};
-use crate::sys::Lock;
+use crate::sys::{Lock, contain};
 use crate::transport::Link;
 use crate::{Error, Result};
 
@@ -67,10 +67,6 @@ impl Lane {
         }
     }
 
-    pub fn session(&self) -> &Arc<Session> {
-        &self.session
-    }
-
     pub fn is_retired(&self) -> bool {
         self.retired.load(Relaxed)
     }
@@ -99,6 +95,13 @@ impl Lane {
 
     /// Moves some bytes. The session must not be locked.
     pub fn step(&self) -> Step {
+        contain(|| self.try_step()).unwrap_or_else(|error| {
+            self.session.abort(error);
+            Step::Idle
+        })
+    }
+
+    fn try_step(&self) -> Step {
         let mut open = self.open.lock();
         let Some((link, direction)) = open.as_mut().filter(|_| !self.is_retired()) else {
             return Step::Idle;

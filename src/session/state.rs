@@ -11,6 +11,7 @@ use super::lane::Lane;
 use super::note::Note;
 use crate::protocol::bulk::{Cut, Rail, Way};
 use crate::protocol::{Fault, Mux, Notice, Waiting};
+use crate::sys::{contain, panicked};
 use crate::transport::Link;
 use crate::{Error, ErrorKind, Result};
 
@@ -235,6 +236,20 @@ impl<'a> Guard<'a> {
         (self.ending, self.summon) = (Some(ending), true);
     }
 
+    /// The state may be half changed, so nothing more is sent. The peer learns of the end from
+    /// the reset, and from being refused when it reconnects.
+    #[cold]
+    fn end_after_panic(&mut self) {
+        let error = panicked();
+        // A second panic must not leave this destructor. The driver still sees the ending then.
+        let _ = contain(|| {
+            self.drop_links(error.clone());
+            self.end(Ending::Failed(error.clone()));
+        });
+        self.ending.get_or_insert(Ending::Failed(error));
+        self.session.directory.summon(self.session.token);
+    }
+
     /// The peer as an operator would look for it, and the device that leads there.
     pub fn peer(&self) -> String {
         let Observed {
@@ -265,6 +280,9 @@ impl<'a> Guard<'a> {
 
 impl Drop for Guard<'_> {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            return self.end_after_panic();
+        }
         if self.mux.fence_wanted() && self.links.is_some() {
             // The peer then learns why before it sees the reset.
             let _ = self.try_transmit();
