@@ -84,6 +84,10 @@ events! {
         => "{peer} left without closing GIN; a kernel that waits for it will hang: {error}";
     Warn GinWindowStaged { len: usize, error: &'a Error }
         => "GIN copies for a window of {len} bytes, which is slower than RDMA: {error}";
+    Warn GinSharesContext { error: &'a Error }
+        => "GIN copies in the application's CUDA context, where cudaFree or a kernel's first launch can \
+            hang a kernel that waits for GIN: {error}; set the GPU's compute mode to default or leave \
+            it more free memory, or accept this with RUSTNET_GIN_CONTEXT=shared";
     Info GinSignalsTakenOver {} => "GIN signals are applied by this process from now on, not by NICs";
     Info GinClosed { direct: u64, messages: u64 }
         => "GIN closed after {direct} direct operations and {messages} by message";

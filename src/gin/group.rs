@@ -17,7 +17,7 @@ use super::wire::{Place, Record};
 use super::{Put, Signal, invalid};
 use crate::events::{Event, Log};
 use crate::memory::Region;
-use crate::memory::cuda::Copier;
+use crate::memory::cuda::{Copier, CopyContext};
 use crate::net::{Context, Host};
 use crate::transport::{Memory, Registration};
 use crate::{Error, Result, sys};
@@ -171,7 +171,14 @@ impl Group {
         if self.shared.lock().local.copier.is_some() {
             return Ok(());
         }
-        let copier = Copier::new(gpu_address, self.host.settings().gin_context)?;
+        let copier = match self.host.settings().gin_context {
+            Some(context) => Copier::new(gpu_address, context)?,
+            None => Copier::new(gpu_address, CopyContext::Private).or_else(|error| {
+                let shared = Copier::new(gpu_address, CopyContext::Shared)?;
+                self.log.emit(Event::GinSharesContext { error: &error });
+                Ok::<_, Error>(shared)
+            })?,
+        };
         let (address, len) = (copier.pinned().start, copier.pinned().len());
         let pinned = self.region(&Memory {
             address,

@@ -41,7 +41,7 @@ pub struct Settings {
     /// For how long GIN's collective calls wait for a rank that is late.
     pub gin_timeout: Duration,
     /// The CUDA context in which GIN copies to and from the GPU.
-    pub(crate) gin_context: CopyContext,
+    pub(crate) gin_context: Option<CopyContext>,
     /// Whether counters are served to `rustnet top`.
     pub metrics: bool,
     /// Where counters are served over HTTP: an address with port 0, and the ports to try.
@@ -85,7 +85,7 @@ impl Default for Settings {
             tuner: true,
             tuning: Default::default(),
             gin_timeout: Duration::from_secs(600),
-            gin_context: CopyContext::Shared,
+            gin_context: None,
             metrics: true,
             metrics_listen: None,
             env: Environment::default(),

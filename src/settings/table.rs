@@ -145,15 +145,16 @@ pub const SETTINGS: &[Setting] = &[
     },
     Setting {
         name: "RUSTNET_GIN_CONTEXT",
-        allowed: "shared or private",
-        default: "shared",
-        meaning: "The CUDA context in which GIN copies to and from the GPU where no NIC can: the \
-                  application's, or one of its own, which no call of the application can hold up, \
-                  but which takes milliseconds while a kernel runs.",
+        allowed: "auto, private or shared",
+        default: "auto",
+        meaning: "The CUDA context in which GIN copies to and from the GPU where no NIC can: one \
+                  of its own, which no call of the application can hold up, or the application's, \
+                  which saves GPU memory. `auto` is private where the driver allows that.",
         store: |settings, text| {
             settings.gin_context = match text.to_ascii_lowercase().as_str() {
-                "shared" => CopyContext::Shared,
-                "private" => CopyContext::Private,
+                "auto" => None,
+                "private" => Some(CopyContext::Private),
+                "shared" => Some(CopyContext::Shared),
                 _ => return Err(MALFORMED),
             };
             Ok(())

@@ -3,7 +3,8 @@
  * depends on the order between streams, or on a copy being quick, goes wrong.
  *
  * It aborts on a call without a context, one that a graph capture would forbid, or a copy through
- * memory that is not pinned. Calls that wait for kernels are not here at all. */
+ * memory that is not pinned, and on a short upload that the real driver would give to the compute
+ * engine. Calls that wait for kernels are not here at all. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -14,18 +15,19 @@
 
 #define RULE(holds) ((holds) ? (void)0 : (fprintf(stderr, "broken rule: %s\n", #holds), abort()))
 #define GPU (1ull << 62)
-enum { RELAXED = 2, INVALID_VALUE = 1, NO_CONTEXT = 201, NOT_READY = 600, ILLEGAL_ADDRESS = 700, DEPTH = 4096 };
+enum { RELAXED = 2, INVALID_VALUE = 1, UNAVAILABLE = 46, NO_CONTEXT = 201, NOT_READY = 600, ILLEGAL_ADDRESS = 700, DEPTH = 4096 };
 
 struct stream {
     pthread_mutex_t lock;
     pthread_cond_t work;
-    struct copy { void *to; const void *from; size_t len; } copies[DEPTH];
+    struct copy { void *to; const void *from; size_t len; uint64_t value; } copies[DEPTH];
     _Atomic uint64_t started, finished;
 };
 struct event { struct stream *stream; uint64_t after; };
 
 /* For tests to read and set. */
 _Atomic int stand_in_uploads, stand_in_allocations, stand_in_held, stand_in_broken;
+_Atomic int stand_in_contexts, stand_in_exclusive;
 
 static struct { char *start; size_t len; } pinned[64];
 static _Thread_local int depth, capture_mode;
@@ -39,7 +41,9 @@ static void *engine(void *argument) {
         struct copy copy = stream->copies[stream->finished % DEPTH];
         pthread_mutex_unlock(&stream->lock);
         while (stand_in_held || rand_r(&seed) % 4 == 0) usleep(200);
-        if (copy.len == 8 && ((uintptr_t)copy.to | (uintptr_t)copy.from) % 8 == 0)
+        if (!copy.from)
+            *(_Atomic uint64_t *)copy.to = copy.value;
+        else if (copy.len == 8 && ((uintptr_t)copy.to | (uintptr_t)copy.from) % 8 == 0)
             *(_Atomic uint64_t *)copy.to = *(const _Atomic uint64_t *)copy.from;
         else if (copy.len <= 4096 && ((uintptr_t)copy.to | (uintptr_t)copy.from | copy.len) % 4 == 0)
             for (size_t i = 0; i < copy.len / 4; i++) {
@@ -53,7 +57,7 @@ static void *engine(void *argument) {
 }
 
 static int start(struct stream *stream, struct copy copy, const char *host, uint64_t gpu) {
-    int is_pinned = 0;
+    int is_pinned = !copy.from;
     for (int i = 0; i < stand_in_allocations; i++)
         is_pinned |= host >= pinned[i].start && host + copy.len <= pinned[i].start + pinned[i].len;
     RULE(depth > 0 && stream && is_pinned && (gpu & GPU));
@@ -66,8 +70,28 @@ static int start(struct stream *stream, struct copy copy, const char *host, uint
 }
 
 int cuMemcpyHtoDAsync_v2(uint64_t to, const void *from, size_t len, struct stream *stream) {
+    RULE(len == 1 || len >= 32 << 10);
     stand_in_uploads++;
     return start(stream, (struct copy){(void *)(to ^ GPU), from, len}, from, to);
+}
+
+struct side { size_t x, y; int kind; const char *host; uint64_t device; void *array; size_t pitch; };
+struct rows { struct side from, to; size_t width, height; };
+
+int cuMemcpy2DAsync_v2(const struct rows *rows, struct stream *stream) {
+    struct side from = rows->from, to = rows->to;
+    RULE(from.kind == 1 && to.kind == 2 && !(from.x | from.y | to.x | to.y));
+    RULE(rows->height > 1 && rows->width > 0 && from.pitch >= rows->width && to.pitch >= rows->width);
+    stand_in_uploads++;
+    for (size_t row = 0; row < rows->height; row++, from.host += from.pitch, to.device += to.pitch)
+        start(stream, (struct copy){(void *)(to.device ^ GPU), from.host, rows->width}, from.host, to.device);
+    return 0;
+}
+
+int cuStreamWriteValue64_v2(struct stream *stream, uint64_t to, uint64_t value, unsigned flags) {
+    RULE(to % 8 == 0 && flags == 0);
+    stand_in_uploads++;
+    return start(stream, (struct copy){(void *)(to ^ GPU), NULL, 8, value}, NULL, to);
 }
 
 int cuMemcpyDtoHAsync_v2(void *to, uint64_t from, size_t len, struct stream *stream) {
@@ -103,6 +127,12 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
     return 0;
 }
 
+int cuCtxCreate_v2(void **context, unsigned flags, int device) {
+    if (stand_in_exclusive) return UNAVAILABLE;
+    stand_in_contexts++;
+    return depth++, *context = pinned + 1, 0;
+}
+
 int cuEventCreate(struct event **event, unsigned flags) { return !(*event = calloc(1, sizeof **event)); }
 int cuEventRecord(struct event *event, struct stream *stream) { return *event = (struct event){stream, stream->started}, 0; }
 int cuGetErrorString(int code, const char **text) { return *text = "the stand-in says no", 0; }
@@ -110,7 +140,7 @@ int cuPointerGetAttribute(int *ordinal, int what, uint64_t address) { return *or
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
 int cuCtxGetDevice(int *device) { return *device = 0, depth ? 0 : NO_CONTEXT; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = pinned, 0; }
-int cuCtxCreate_v2(void **context, unsigned flags, int device) { return depth++, *context = pinned + 1, 0; }
+int cuCtxSetLimit(int limit, size_t value) { return RULE(depth > 1), 0; }
 int cuCtxPushCurrent_v2(void *context) { return RULE(context), depth++, 0; }
 int cuCtxPopCurrent_v2(void **context) { return RULE(depth > 0), depth--, 0; }
 int cuCtxGetStreamPriorityRange(int *lowest, int *highest) { return *lowest = 0, *highest = -5, 0; }

@@ -55,7 +55,9 @@ fn signals_follow_their_data_wherever_each_window_is() -> Result<()> {
                 100_000,
                 if places == 7 { MOST } else { 600_000 },
                 1,
+                3,
                 1000,
+                1001,
                 16_390,
             ] {
                 exchange
@@ -89,7 +91,23 @@ fn gets_are_on_the_gpu_when_they_are_done() -> Result<()> {
         }
         group.meet(rank)
     });
-    gpu::run(Launch::this_test(2).env("RUSTNET_GIN_CONTEXT", "private"))
+    gpu::run(Launch::this_test(2).env("RUSTNET_GIN_CONTEXT", "shared"))
+}
+
+#[test]
+fn copies_have_a_context_of_their_own_unless_the_driver_refuses_one() -> Result<()> {
+    ranks::enter(|rank| {
+        let exclusive = rank.index() == 1;
+        control("exclusive")?.store(exclusive.into(), SeqCst);
+        let group = gpu::join(rank)?;
+        AllToAll::with(&group, 64, |len, flags| gpu::window(&group, len, flags))?
+            .round(&group, 64)?;
+        ensure!(control("contexts")?.load(SeqCst) == i32::from(!exclusive));
+        let warned = logger::last_warning().is_some_and(|text| text.contains("compute mode"));
+        ensure!(warned == exclusive);
+        group.meet(rank)
+    });
+    gpu::run(Launch::this_test(2))
 }
 
 #[test]

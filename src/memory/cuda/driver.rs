@@ -16,7 +16,55 @@ pub const POINTER_DEVICE_ORDINAL: c_int = 9;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
 pub const HOST_ALLOC_PORTABLE: c_uint = 1;
+/// The stack of each GPU thread, the buffer of `printf`, and the heap of `malloc`.
+pub const KERNEL_LIMITS: [c_int; 3] = [0, 1, 2];
 const CAPTURE_MODE_RELAXED: c_int = 2;
+const MEMORY_HOST: c_int = 1;
+const MEMORY_DEVICE: c_int = 2;
+
+/// One side of a [`Rows`].
+#[derive(Default)]
+#[repr(C)]
+struct Side {
+    corner: [usize; 2],
+    kind: c_int,
+    host: usize,
+    device: u64,
+    array: Handle,
+    pitch: usize,
+}
+
+/// A two-dimensional copy, `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub struct Rows {
+    from: Side,
+    to: Side,
+    width: usize,
+    height: usize,
+}
+
+impl Rows {
+    /// `2 * width` bytes in a row, from the host to the GPU.
+    pub fn two(host: usize, gpu: usize, width: usize) -> Self {
+        let side = |kind| Side {
+            kind,
+            pitch: width,
+            ..Side::default()
+        };
+        Self {
+            from: Side {
+                host,
+                ..side(MEMORY_HOST)
+            },
+            to: Side {
+                device: gpu as u64,
+                ..side(MEMORY_DEVICE)
+            },
+            width,
+            height: 2,
+        }
+    }
+}
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*);)*) => {
@@ -49,6 +97,7 @@ functions! {
     cuDevicePrimaryCtxRetain(*mut Handle, c_int);
     cuCtxGetDevice(*mut c_int);
     cuCtxCreate_v2(*mut Handle, c_uint, c_int);
+    cuCtxSetLimit(c_int, usize);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
     cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
@@ -60,6 +109,8 @@ functions! {
     cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
     cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, Handle);
     cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, Handle);
+    cuMemcpy2DAsync_v2(*const Rows, Handle);
+    cuStreamWriteValue64_v2(Handle, u64, u64, c_uint);
 }
 
 /// Calls the driver, and turns a failure into an error that names the call.

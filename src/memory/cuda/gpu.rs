@@ -77,9 +77,13 @@ impl Gpu {
             return Ok(gpu);
         }
         if kind == CopyContext::Private {
-            // SAFETY: as above. A new context becomes current, which the second call undoes.
+            // SAFETY: as above. A new context becomes current, which the last call undoes.
             driver.within(context, || unsafe {
                 call!(driver, cuCtxCreate_v2(&mut context, 0, device))?;
+                // It runs no kernel, and most of a context's GPU memory is kept for those.
+                for limit in driver::KERNEL_LIMITS {
+                    (driver.cuCtxSetLimit)(limit, 0);
+                }
                 call!(driver, cuCtxPopCurrent_v2(&mut Handle::default()))
             })?;
         }

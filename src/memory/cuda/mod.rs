@@ -140,7 +140,8 @@ pub fn stuck(time: Duration) -> String {
     format!(
         "a copy to or from the GPU has not run for {} s, probably because the driver makes it wait \
          for a kernel that waits for it; set CUDA_MODULE_LOADING=EAGER, leave \
-         CUDA_DEVICE_MAX_CONNECTIONS at 8 or more, or for GIN set RUSTNET_GIN_CONTEXT=private",
+         CUDA_DEVICE_MAX_CONNECTIONS at 8 or more, and let GIN have its private context \
+         (RUSTNET_GIN_CONTEXT)",
         time.as_secs()
     )
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use super::driver::{self, Handle, call};
+use super::driver::{self, Handle, Rows, call};
 use super::gpu::Gpu;
 use super::lock;
 use super::pool::Block;
@@ -18,6 +18,10 @@ const MARK_EVERY: usize = 128 << 10;
 /// An event costs as much as a small copy. So copies that nobody asks about share one, which
 /// only frees their blocks, up to this many and for this long.
 const UNASKED: (Ticket, Duration) = (32, Duration::from_micros(500));
+
+/// The driver gives short uploads to the compute engine, where those of a private context wait
+/// milliseconds for a time slice. It leaves longer ones, and any of two rows, to a copy engine.
+const SHORT_UPLOAD: usize = 64 << 10;
 
 /// The number of a copy in its [`Queue`], from 1.
 pub type Ticket = u64;
@@ -76,9 +80,32 @@ impl Queue {
         let (driver, stream) = (self.gpu.driver, self.stream);
         // SAFETY: the caller vouches for the ranges.
         self.start(len, || unsafe {
+            let rows = |skip, width| {
+                let rows = Rows::two(pinned + skip, gpu + skip, width);
+                call!(driver, cuMemcpy2DAsync_v2(&rows, stream))
+            };
+            match len {
+                2..SHORT_UPLOAD if len % 2 == 0 => rows(0, len / 2),
+                2..SHORT_UPLOAD => rows(0, len / 2).and_then(|()| rows(len - 2, 1)),
+                _ => call!(
+                    driver,
+                    cuMemcpyHtoDAsync_v2(gpu as u64, pinned as *const _, len, stream)
+                ),
+            }
+        })
+    }
+
+    /// Starts to store a word on the GPU in one piece, once the copies before it are visible there.
+    ///
+    /// # Safety
+    /// The word must be aligned, and stay mapped until the store has finished.
+    pub unsafe fn store(&mut self, gpu: usize, value: u64) -> Result<Ticket> {
+        let (driver, stream) = (self.gpu.driver, self.stream);
+        // SAFETY: the caller vouches for the word.
+        self.start(size_of::<u64>(), || unsafe {
             call!(
                 driver,
-                cuMemcpyHtoDAsync_v2(gpu as u64, pinned as *const _, len, stream)
+                cuStreamWriteValue64_v2(stream, gpu as u64, value, 0)
             )
         })
     }
