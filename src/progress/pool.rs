@@ -1,13 +1,12 @@
 //! Workers that move the bytes of lanes, on cores that nothing else needs.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use crate::protocol::lane::Step;
-use crate::session::Lane;
+use crate::session::{Lane, Place};
 use crate::settings::Settings;
 use crate::sys::cpu::Cores;
 use crate::sys::{self, Interest, Poller, lock};
@@ -44,21 +43,32 @@ impl Pool {
         free.min(self.cap.unwrap_or(MOST_WORKERS))
     }
 
-    /// How many lanes a session should send on: a worker for each lane of both directions, but
-    /// never so few that one slow flow sets the pace.
+    /// How many workers each rank has.
+    pub fn share(&self, ranks: usize) -> usize {
+        self.size(ranks) / ranks
+    }
+
+    /// How many lanes a session should send on: one for each worker of a rank, since receiving
+    /// costs three times what sending does. Ranks with few borrow each other's. There are never so
+    /// few lanes that one slow flow sets the pace.
     pub fn lanes(&self, ranks: usize) -> usize {
         match self.size(ranks) {
             0 => 3,
-            workers => (workers / (2 * ranks)).clamp(2, 7),
+            workers => self.share(ranks).clamp(workers.clamp(2, 4), 7),
         }
     }
 
     /// The worker for a new lane on `link` and its token there, in a process that holds `ranks`.
     /// `None` leaves the lane to the callers.
-    pub fn assign(&mut self, link: &dyn Link, ranks: usize) -> Option<(Arc<Worker>, u64)> {
+    pub fn assign(
+        &mut self,
+        link: &dyn Link,
+        place: Place,
+        ranks: usize,
+    ) -> Option<(Arc<Worker>, u64)> {
         let size = self.size(ranks);
-        let load = |worker: &Worker| worker.lanes.load(Ordering::Relaxed);
-        if self.workers.len() < size && self.workers.iter().all(|(worker, _)| load(worker) > 0) {
+        let load = |worker: &Worker| lock(&worker.load).before(place);
+        if self.workers.len() < size && self.workers.iter().all(|(worker, _)| load(worker).1 > 0) {
             self.workers.extend(Worker::start());
         }
         let (worker, _) = self
@@ -71,7 +81,7 @@ impl Pool {
             .poller
             .watch(link.descriptor()?, self.tokens, Interest::Edges)
             .ok()?;
-        worker.lanes.fetch_add(1, Ordering::Relaxed);
+        lock(&worker.load).change(place, 1);
         Some((Arc::clone(worker), self.tokens))
     }
 }
@@ -85,6 +95,27 @@ impl Drop for Pool {
     }
 }
 
+/// What a worker has taken on.
+#[derive(Default)]
+struct Load {
+    /// Incoming lanes, and outgoing ones.
+    lanes: [isize; 2],
+    /// More for lower lanes, which carry the light traffic.
+    weight: isize,
+}
+
+impl Load {
+    /// Least at the worker that should get a lane. Each direction is shared out by itself.
+    fn before(&self, place: Place) -> (isize, isize) {
+        (self.lanes[usize::from(place.outgoing)], self.weight)
+    }
+
+    fn change(&mut self, place: Place, by: isize) {
+        self.lanes[usize::from(place.outgoing)] += by;
+        self.weight += by * (256 - isize::from(place.number));
+    }
+}
+
 enum Mail {
     Adopt(u64, Arc<Lane>),
     /// The lane has pieces to take, or has been closed.
@@ -94,7 +125,7 @@ enum Mail {
 
 pub struct Worker {
     poller: Poller,
-    lanes: AtomicUsize,
+    load: Mutex<Load>,
     mail: Mutex<Vec<Mail>>,
     has_mail: AtomicBool,
     asleep: AtomicBool,
@@ -102,10 +133,10 @@ pub struct Worker {
 
 impl Worker {
     fn start() -> Option<(Arc<Self>, JoinHandle<()>)> {
-        let (lanes, mail, has_mail, asleep) = Default::default();
+        let (load, mail, has_mail, asleep) = Default::default();
         let worker = Arc::new(Self {
             poller: Poller::new().ok()?,
-            lanes,
+            load,
             mail,
             has_mail,
             asleep,
@@ -154,14 +185,15 @@ impl Worker {
                         activate(&mut active, lanes.entry(token).or_insert(lane))
                     }
                     Mail::Look(lane) if lane.is_retired() => {
+                        let before = lanes.len();
                         lanes.retain(|_, other| !Arc::ptr_eq(other, &lane));
-                        self.lanes.store(lanes.len(), Ordering::Relaxed);
+                        lock(&self.load).change(lane.place, lanes.len() as isize - before as isize);
                     }
                     Mail::Look(lane) => activate(&mut active, &lane),
                     Mail::Stop => return,
                 }
             }
-            active.retain(|lane| lane.step() == Step::Moved);
+            active.retain(|lane| lane.step().moved());
 
             let mut timeout = Some(Duration::ZERO);
             if !active.is_empty() {

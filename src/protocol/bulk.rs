@@ -1,6 +1,7 @@
 //! Large messages that have their buffers: which way each goes, and cutting them into pieces.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use super::frame::{Frame, MAX_TAIL, Piece, Target};
 use super::liveness::Marks;
@@ -37,6 +38,8 @@ pub enum Way {
 pub struct Part {
     pub piece: Piece,
     pub address: usize,
+    /// Its sender has nothing else to do, so what counts is how soon it arrives.
+    pub alone: bool,
 }
 
 /// How to cut messages for lanes: into `shares` pieces, if each then is within `sizes`.
@@ -47,13 +50,18 @@ pub struct Cut {
 }
 
 impl Cut {
-    fn first(&self, piece: &Piece) -> usize {
-        let (size, rest) = (piece.size.get() as usize, piece.len.get() as usize);
-        let count = self
-            .shares
-            .min(size / self.sizes.0)
-            .max(size.div_ceil(self.sizes.1));
-        size.div_ceil(count).next_multiple_of(LINE).min(rest)
+    /// How many pieces `rest`, which ends a message, makes.
+    fn count(&self, rest: &Piece) -> usize {
+        let (size, rest) = (rest.size.get() as usize, rest.len.get() as usize);
+        let shares = self.shares.min(size / self.sizes.0);
+        ((rest * shares + size / 2) / size).max(rest.div_ceil(self.sizes.1))
+    }
+
+    fn first(&self, rest: &Piece) -> usize {
+        let len = rest.len.get() as usize;
+        len.div_ceil(self.count(rest))
+            .next_multiple_of(LINE)
+            .min(len)
     }
 }
 
@@ -85,6 +93,10 @@ pub(super) struct Bulk {
     pub resumed: bool,
     /// Grows when a large message has reached the peer, or is resumed further on.
     pub delivered: u64,
+    /// Messages that have their buffers and are not done.
+    pub moving: usize,
+    /// The pieces that lanes have taken since none was moving, counted from the first ever.
+    turns: Range<u64>,
     way: Way,
     /// The local device of each rail, if they are one-sided.
     devices: Vec<usize>,
@@ -102,6 +114,19 @@ impl Bulk {
         self.remove(|_, _| true);
         (self.resumed, self.way, self.next_rail) = (false, way, 0);
         devices.clone_into(&mut self.devices);
+    }
+
+    pub fn stop_moving(&mut self, messages: usize) {
+        self.moving -= messages;
+        if self.moving == 0 {
+            self.turns.start = self.turns.end;
+        }
+    }
+
+    /// Cutting a message up shortens its journey, but only while lanes would otherwise be idle.
+    fn share_out(&self, cut: Cut) -> Cut {
+        let shares = cut.shares.div_ceil(self.moving.max(1));
+        Cut { shares, ..cut }
     }
 
     /// Whether messages can be written directly.
@@ -242,6 +267,26 @@ impl Mux {
         self.common.bulk.lanes.len()
     }
 
+    /// About how many pieces they will make.
+    pub fn pieces_waiting(&mut self, cut: Cut) -> usize {
+        let bulk = &self.common.bulk;
+        let rest = |&(comm, slot)| Some(sender(&mut self.comms, comm)?.rest(slot)?.0.piece);
+        let front = bulk.lanes.front().and_then(rest);
+        front.map_or(0, |rest| {
+            bulk.share_out(cut).count(&rest) + bulk.lanes.len() - 1
+        })
+    }
+
+    /// How many large messages are on their way out.
+    pub fn moving(&self) -> usize {
+        self.common.bulk.moving
+    }
+
+    /// The numbers of the last piece before the latest lull, and of the last piece taken.
+    pub fn turns(&self) -> Range<u64> {
+        self.common.bulk.turns.clone()
+    }
+
     /// Whether large messages are waiting for [`Self::log_pieces`] or [`Self::drive_rails`].
     pub fn has_control_work(&self) -> bool {
         !(self.common.bulk.logged.is_empty() && self.common.bulk.direct.is_empty())
@@ -249,7 +294,11 @@ impl Mux {
 
     /// The next piece for a lane to send. Its bytes stay valid as for [`Self::send`].
     pub fn take_piece(&mut self, cut: Cut) -> Option<Part> {
-        take(&mut self.common.bulk.lanes, &mut self.comms, cut).map(|taken| taken.1)
+        let bulk = &mut self.common.bulk;
+        let cut = bulk.share_out(cut);
+        let (_, part, _) = take(&mut bulk.lanes, &mut self.comms, cut)?;
+        bulk.turns.end += 1;
+        Some(part)
     }
 
     /// Copies pieces that have no better way into the control stream.
@@ -263,7 +312,7 @@ impl Mux {
             && self.common.out.admits(MAX_TAIL)
         {
             let common = &mut self.common;
-            let Some((comm, Part { piece, address }, on_gpu)) =
+            let Some((comm, Part { piece, address, .. }, on_gpu)) =
                 take(&mut common.bulk.logged, &mut self.comms, cut)
             else {
                 return;
@@ -295,7 +344,7 @@ impl Mux {
             let Some(sender) = sender(&mut self.comms, comm) else {
                 break;
             };
-            let Some((Part { piece, address }, source, target)) = sender.rest(slot) else {
+            let Some((Part { piece, address, .. }, source, target)) = sender.rest(slot) else {
                 break;
             };
             let len = cut.first(&piece);
@@ -355,5 +404,52 @@ impl Mux {
             }
         }
         Ok(rails.iter().any(|rail| !rail.writes.is_empty()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The pieces of a message, with the shares that hold as each is cut.
+    fn lengths(
+        size: usize,
+        sizes: (usize, usize),
+        mut shares: impl FnMut() -> usize,
+    ) -> Vec<usize> {
+        let mut rest = Piece::default();
+        rest.size.set(size as u32);
+        rest.len = rest.size;
+        let next = || {
+            let cut = Cut {
+                shares: shares(),
+                sizes,
+            };
+            let len = (rest.len.get() > 0).then(|| cut.first(&rest))?;
+            rest.len -= len as u32;
+            Some(len)
+        };
+        std::iter::from_fn(next).collect()
+    }
+
+    #[test]
+    fn a_message_is_cut_evenly_and_leaves_no_crumbs_when_the_shares_change() {
+        const SIZES: (usize, usize) = (64 << 10, 512 << 10);
+        assert_eq!(lengths(100 << 10, SIZES, || 6), [100 << 10]);
+        assert_eq!(lengths(256 << 10, SIZES, || 6), [64 << 10; 4]);
+        assert_eq!(lengths(2 << 20, SIZES, || 1), [512 << 10; 4]);
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let size = rng.usize(SIZES.0..4 << 20);
+            let pieces = lengths(size, SIZES, || rng.usize(1..8));
+            assert_eq!(pieces.iter().sum::<usize>(), size);
+            assert!(pieces.iter().rev().skip(1).all(|len| len % LINE == 0));
+            assert!(
+                pieces
+                    .iter()
+                    .all(|len| (SIZES.0 / 2..=SIZES.1).contains(len)),
+                "{pieces:?}"
+            );
+        }
     }
 }

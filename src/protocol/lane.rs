@@ -1,7 +1,7 @@
 //! Lanes: links that carry pieces of large messages one way. Their bytes move outside the
 //! session's lock, straight between the link and the callers' buffers.
 
-use std::io::IoSliceMut;
+use std::io::{IoSlice, IoSliceMut};
 
 use zerocopy::IntoBytes;
 
@@ -15,16 +15,26 @@ use crate::transport::Link;
 
 const HEADER: usize = size_of::<Piece>();
 const SCRATCH: usize = 64 << 10;
+/// So much of any piece is lent rather than copied.
+const LENT_ALWAYS: usize = 128 << 10;
 
 /// How a step on a lane ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     /// Bytes moved, and more may.
     Moved,
+    /// The same, and they completed an incoming piece.
+    Landed,
     /// The link has no room, or nothing to read.
     Blocked,
     /// There is nothing to send.
     Idle,
+}
+
+impl Step {
+    pub fn moved(self) -> bool {
+        matches!(self, Self::Moved | Self::Landed)
+    }
 }
 
 /// The sending end of a lane.
@@ -57,7 +67,18 @@ impl Outgoing {
         // SAFETY: the caller's promise; the message is not done while some of it is unsent.
         let payload =
             unsafe { std::slice::from_raw_parts((part.address + skip) as *const u8, len - skip) };
-        let count = link.send_stable(&part.piece.as_bytes()[HEADER.min(*taken)..], payload)?;
+        let header = &part.piece.as_bytes()[HEADER.min(*taken)..];
+        // The receiver's copy is the slower half of a transfer. A sender with time to spare shares
+        // the work, by copying the second half into large pages that are then in a cache.
+        let lent = if part.alone {
+            (len / 2).max(LENT_ALWAYS).min(len)
+        } else {
+            len
+        };
+        let count = match lent.saturating_sub(skip) {
+            0 => link.send(&[IoSlice::new(header), IoSlice::new(payload)]),
+            lent => link.send_stable(header, &payload[..lent]),
+        }?;
         *taken += count;
         if *taken == HEADER + len {
             self.current = None;
@@ -142,6 +163,7 @@ impl Incoming {
             link.confirm()?;
             sink.end(piece)?;
             self.current = None;
+            return Ok(Step::Landed);
         }
         Ok(if moved || count > 0 {
             Step::Moved

@@ -242,7 +242,7 @@ impl Mux {
         self.common.bulk.restart(rails, way);
         for (_, comm) in self.comms.iter() {
             match &mut comm.role {
-                Role::Send(sender) => sender.restart(),
+                Role::Send(sender) => sender.restart(&mut self.common),
                 Role::Receive(receiver) => receiver.restart(&mut self.common),
             }
             comm.wake();

@@ -17,6 +17,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// Buffers are announced ahead until this many small messages have come in a row.
 const ANNOUNCE_STREAK: u8 = 4;
+/// A sender that knows of so many untouched buffers is in no hurry for more.
+const IN_HAND: usize = 2;
 
 /// Where the bytes of a piece go.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +39,8 @@ struct Request {
 struct Unmatched {
     id: u32,
     tag: i32,
-    announced: bool,
+    /// Where its announcement ends in the control stream.
+    announced: Option<u64>,
 }
 
 /// A message that came before its buffer.
@@ -164,7 +167,7 @@ impl Receiver {
                     self.unmatched.push_back(Unmatched {
                         id,
                         tag,
-                        announced: false,
+                        announced: None,
                     });
                     announce |= self.withholding
                         || (self.announce_for > 0 && buffer.len > common.bulk.max_eager());
@@ -233,13 +236,20 @@ impl Receiver {
                 match self.next_buffer(tag) {
                     Some(Unmatched {
                         id,
-                        announced: false,
+                        announced: None,
                         ..
                     }) => {
                         self.grant(id, size, slot, common)?;
                         self.announce(common);
                     }
-                    Some(Unmatched { id, .. }) if self.find(id).is_some() => {
+                    Some(Unmatched {
+                        id,
+                        announced: Some(end),
+                        ..
+                    }) if self.find(id).is_some() => {
+                        if end > common.out.furthest() {
+                            common.out.hurry();
+                        }
                         self.size(id, size, common)?
                     }
                     Some(_) => {}
@@ -385,17 +395,37 @@ impl Receiver {
         let known = self
             .unmatched
             .iter()
-            .rposition(|buffer| buffer.announced)
+            .rposition(|buffer| buffer.announced.is_some())
             .map_or(0, |last| last + 1);
         for buffer in self.unmatched.range_mut(known..) {
-            buffer.announced = true;
             let target = self.buffers[buffer.id as usize % MAX_SENDS].expose(common);
-            common.out.push(Frame::Announce {
+            common.out.push_lazy(Frame::Announce {
                 comm: self.peer,
                 tag: buffer.tag,
                 seen: self.seen,
                 target,
             });
+            buffer.announced = Some(common.out.end());
+        }
+        // A sender that has buffers to go on with can hear of these with the next `Done`. If it
+        // wants one sooner it makes an offer, unless it is on rails.
+        let in_hand = |buffer: &&Unmatched| {
+            let posted = &self.buffers[buffer.id as usize % MAX_SENDS];
+            buffer
+                .announced
+                .is_some_and(|end| end <= common.out.furthest())
+                && (posted.id == buffer.id && posted.exposed && posted.size.is_none())
+        };
+        if known < self.unmatched.len()
+            && (common.bulk.has_rails()
+                || self
+                    .unmatched
+                    .iter()
+                    .filter(in_hand)
+                    .nth(IN_HAND - 1)
+                    .is_none())
+        {
+            common.out.hurry();
         }
     }
 

@@ -16,6 +16,9 @@ use crate::memory::{Buffer, Region, Span};
 use crate::sys::heap::Grow;
 use crate::{Error, ErrorKind, Result};
 
+/// A run of tiny messages is gathered until it fills a packet.
+const GATHER: usize = 1400;
+
 #[derive(Default)]
 enum State {
     #[default]
@@ -75,6 +78,8 @@ pub struct Sender {
     credit: u32,
     /// Whether the latest message was too large to go eagerly.
     was_large: bool,
+    /// Where the latest eager message ends in the control stream.
+    last_eager: u64,
     /// The tag of the latest eager messages, and the least of their cost that is still out.
     run: (i32, u32),
 }
@@ -157,6 +162,7 @@ impl Sender {
             common.out.push(Frame::Eager { comm, tag, payload });
             common.out.check()?;
             self.credit -= cost;
+            self.last_eager = common.out.end();
             self.run = (
                 tag,
                 if self.run.0 == tag {
@@ -194,6 +200,7 @@ impl Sender {
         &mut self,
         slot: u8,
         link_busy: bool,
+        may_gather: bool,
         common: &mut Common,
     ) -> Result<Option<usize>> {
         match self.slots.get_mut(usize::from(slot)) {
@@ -210,7 +217,10 @@ impl Sender {
                 } else {
                     common.out.furthest()
                 };
-                if !matches!(entry.state, State::Logged(end) if end <= reached) {
+                // The caller must come back for a later message, and this one can leave with that.
+                let gathers =
+                    |end| may_gather && end < self.last_eager && common.out.unsent() < GATHER;
+                if !matches!(entry.state, State::Logged(end) if end <= reached || gathers(end)) {
                     return Ok(None);
                 }
                 entry.state = State::Free;
@@ -318,6 +328,7 @@ impl Sender {
             received: false,
         });
         self.moving.push_back(slot);
+        common.bulk.moving += 1;
         Ok(())
     }
 
@@ -369,7 +380,14 @@ impl Sender {
                 .remove(|comm, queued| (comm, queued) == (self.id, slot));
         }
         self.slots[usize::from(slot)].state = State::Logged(logged);
-        self.moving.retain(|&other| other != slot);
+        self.forget_finished(common);
+    }
+
+    fn forget_finished(&mut self, common: &mut Common) {
+        let before = self.moving.len();
+        self.moving
+            .retain(|&slot| matches!(self.slots[usize::from(slot)].state, State::Moving(_)));
+        common.bulk.stop_moving(before - self.moving.len());
     }
 
     /// The rest of the message in `slot`, which [`Self::advance`] then shortens.
@@ -399,6 +417,7 @@ impl Sender {
                     len,
                 },
                 address: source.address + *next,
+                alone: false,
             },
             source,
             target,
@@ -458,7 +477,7 @@ impl Sender {
     }
 
     /// Whatever the old links held is lost; `Need` frames will say what arrived.
-    pub fn restart(&mut self) {
+    pub fn restart(&mut self, common: &mut Common) {
         // The receiver may read that offer on links where its size does not count as large.
         self.was_large = false;
         for slot in &mut self.slots {
@@ -470,8 +489,7 @@ impl Sender {
                 _ => {}
             }
         }
-        self.moving
-            .retain(|&slot| matches!(self.slots[usize::from(slot)].state, State::Moving(_)));
+        self.forget_finished(common);
     }
 
     pub fn requeue(&self, common: &mut Common) {
@@ -506,6 +524,8 @@ impl Sender {
                 _ => {}
             }
         }
-        !std::mem::take(&mut self.moving).is_empty()
+        let was_moving = self.is_moving();
+        self.forget_finished(common);
+        was_moving
     }
 }

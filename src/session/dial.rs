@@ -8,7 +8,7 @@ use super::{Session, Tools};
 use crate::protocol::handshake::{Handshake, Progress, Purpose, Reply, Request, Verdict};
 use crate::protocol::liveness::{Liveness, SILENCE};
 use crate::sys::{self, Interest};
-use crate::transport::{Link, Transport};
+use crate::transport::Link;
 use crate::{Error, ErrorKind, Result};
 
 /// A connection that the peer's kernel has not taken by then is made anew, from another port:
@@ -48,15 +48,14 @@ impl Attempt {
     pub fn start(
         session: &Arc<Session>,
         route: Route,
+        for_lane: bool,
         failures: u32,
         tools: &Tools,
         now: Instant,
     ) -> Result<Self> {
+        let bulk = for_lane && session.directory.settings.own_congestion;
         let options = session.link_options();
-        let mut link = match route.local {
-            Some(local) => tools.tcp.link(local, &options),
-            None => tools.tcp.routed_link(route.remote, &options),
-        }?;
+        let mut link = (tools.tcp).link_to(route.remote, route.local, bulk, &options)?;
         if session.lock().small_packets {
             tools.tcp.use_small_packets(&*link);
         }
@@ -204,7 +203,7 @@ impl Try {
     fn advance(&mut self, session: &Arc<Session>, tools: &Tools, now: Instant) -> Result<Outcome> {
         let mut attempt = match self.attempt.take() {
             Some(attempt) => attempt,
-            None => Attempt::start(session, self.route, self.failures, tools, now)?,
+            None => Attempt::start(session, self.route, false, self.failures, tools, now)?,
         };
         let outcome = attempt.advance(session, now)?;
         self.attempt = Some(attempt);

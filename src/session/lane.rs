@@ -1,11 +1,11 @@
 //! A lane of a session, and whoever moves its bytes: a worker, or else the session's callers.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 
 use super::{Guard, Session};
 use crate::progress::Worker;
-use crate::protocol::bulk::Cut;
+use crate::protocol::bulk::{Cut, Part};
 use crate::protocol::frame::Piece;
 use crate::protocol::lane::{Incoming, Landing, Outgoing, Sink, Step};
 use crate::sys::{Lock, contain};
@@ -28,16 +28,24 @@ enum Direction {
     In(Incoming),
 }
 
+/// Which of its session's lanes one is.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub outgoing: bool,
+    pub number: u8,
+}
+
 pub struct Lane {
     session: Arc<Session>,
-    pub(super) outgoing: bool,
-    pub(super) number: u8,
+    pub place: Place,
     pub(super) worker: Option<Arc<Worker>>,
     /// `None` once closed.
     open: Lock<Option<(Box<dyn Link>, Direction)>>,
     // These change only under the session's lock.
     retired: AtomicBool,
     activity: AtomicU8,
+    /// The number of the last piece that it took.
+    turn: AtomicU64,
     /// A hint: how many looks have found nothing to read.
     quiet: AtomicU8,
 }
@@ -46,23 +54,22 @@ impl Lane {
     pub(super) fn new(
         session: &Arc<Session>,
         link: Box<dyn Link>,
-        outgoing: bool,
-        number: u8,
+        place: Place,
         worker: Option<Arc<Worker>>,
     ) -> Self {
-        let direction = if outgoing {
+        let direction = if place.outgoing {
             Direction::Out(Outgoing::default())
         } else {
             Direction::In(Incoming::default())
         };
         Self {
             session: Arc::clone(session),
-            outgoing,
-            number,
+            place,
             worker,
             open: Lock::new(Some((link, direction))),
             retired: false.into(),
             activity: IDLE.into(),
+            turn: 0.into(),
             quiet: 0.into(),
         }
     }
@@ -127,13 +134,26 @@ impl Lane {
     }
 
     /// A slow lane takes small pieces, so that no message waits long for it.
-    fn next_part(&self, pace: usize) -> Option<crate::protocol::bulk::Part> {
+    fn next_part(&self, pace: usize) -> Option<Part> {
         let mut state = self.session.lock();
-        let cut = state.cut.filter(|_| !self.is_retired()).map(|cut| Cut {
-            sizes: (cut.sizes.0, pace.min(cut.sizes.1).max(cut.sizes.0)),
-            ..cut
-        });
-        let part = cut.and_then(|cut| state.mux.take_piece(cut));
+        if self.worker.is_some() && self.activity.load(Relaxed) != CALLED {
+            self.activity.store(IDLE, Relaxed);
+            state.call_lanes(Some(self));
+        }
+        let its_turn = self.worker.is_none() || self.activity.load(Relaxed) == CALLED;
+        let cut = state
+            .cut
+            .filter(|_| its_turn && !self.is_retired())
+            .map(|cut| Cut {
+                sizes: (cut.sizes.0, pace.min(cut.sizes.1).max(cut.sizes.0)),
+                ..cut
+            });
+        let mut part = cut.and_then(|cut| state.mux.take_piece(cut));
+        if let Some(part) = &mut part {
+            self.turn.store(state.mux.turns().end, Relaxed);
+            // The message before it may only be waiting for its `Done`.
+            part.alone = self.worker.is_none() && state.mux.moving() <= 2;
+        }
         self.activity
             .store(if part.is_some() { BUSY } else { IDLE }, Relaxed);
         part
@@ -165,26 +185,31 @@ impl Sink for &Lane {
 }
 
 impl<'a> Guard<'a> {
-    /// Calls a worker for each message that waits. The lowest lanes come first, so that light
-    /// traffic keeps few threads awake; a lane that leaves pieces behind calls the next.
-    pub(super) fn call_lanes(&mut self) {
-        if !self.wants_lanes {
-            (self.wants_lanes, self.summon) = (true, true);
-        }
-        let mut wanted = self.mux.lane_work();
-        for lane in self.lanes.iter().filter(|lane| lane.outgoing) {
-            let Some(worker) = &lane.worker else { continue };
-            match lane.activity.load(Relaxed) {
-                BUSY => continue,
-                CALLED => {}
-                _ => {
-                    lane.activity.store(CALLED, Relaxed);
-                    worker.call(lane);
-                }
-            }
-            wanted -= 1;
-            if wanted == 0 {
+    /// Calls a lane for each piece that waits, and wakes its worker unless it is the one `asking`.
+    ///
+    /// Lanes take turns, or the quickest to send would swamp its far end. After a lull the lowest
+    /// come first, so that light traffic keeps few threads awake.
+    pub(super) fn call_lanes(&mut self, asking: Option<&Lane>) {
+        let Some(cut) = self.cut else { return };
+        let pieces = self.mux.pieces_waiting(cut);
+        let doing = |activity| {
+            self.lanes.iter().filter(move |lane| {
+                lane.place.outgoing
+                    && lane.worker.is_some()
+                    && lane.activity.load(Relaxed) == activity
+            })
+        };
+        let lull = self.mux.turns().start;
+        for _ in doing(CALLED).count()..pieces {
+            let Some(lane) = doing(IDLE).min_by_key(|lane| lane.turn.load(Relaxed).max(lull))
+            else {
                 return;
+            };
+            lane.activity.store(CALLED, Relaxed);
+            if let Some(worker) = &lane.worker
+                && !asking.is_some_and(|asking| std::ptr::eq(asking, &**lane))
+            {
+                worker.call(lane);
             }
         }
     }
@@ -198,22 +223,28 @@ impl<'a> Guard<'a> {
             let Some(lane) = self.lanes.get(index).filter(|lane| lane.worker.is_none()) else {
                 continue;
             };
-            let due = if lane.outgoing {
+            let due = if lane.place.outgoing {
                 lane.is_busy() || self.mux.lane_work() > 0
             } else {
-                let lively = lane.number == 0 || lane.quiet.load(Relaxed) < QUIET_ROUNDS;
+                let lively = lane.place.number == 0 || lane.quiet.load(Relaxed) < QUIET_ROUNDS;
                 self.mux.expects_pieces()
-                    && (lively || self.rounds as u8 % QUIET_ROUNDS == lane.number % QUIET_ROUNDS)
+                    && (lively
+                        || self.rounds as u8 % QUIET_ROUNDS == lane.place.number % QUIET_ROUNDS)
             };
             if !(due || thorough) {
                 continue;
             }
             let lane = Arc::clone(lane);
             drop(self);
-            let limit = if lane.outgoing || thorough { STEPS } else { 1 };
-            let moved = (0..limit)
-                .take_while(|_| lane.step() == Step::Moved)
-                .count();
+            let mut moved = 0;
+            while moved < STEPS {
+                let step = lane.step();
+                moved += usize::from(step.moved());
+                // The caller may be waiting for just that piece.
+                if step != Step::Moved && !(thorough && step == Step::Landed) {
+                    break;
+                }
+            }
             lane.quiet.store(
                 if moved > 0 {
                     0

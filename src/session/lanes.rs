@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::dial::{Attempt, Outcome, backoff};
-use super::lane::{Lane, MAX_LANES};
+use super::lane::{Lane, MAX_LANES, Place};
 use super::route::Route;
 use super::{Session, Tools};
 use crate::events::Event;
@@ -18,8 +18,8 @@ use crate::{Error, Result};
 const DEADLINE: Duration = Duration::from_millis(250);
 /// The lanes of a process are shared out among its sessions, down to one each.
 const PROCESS_LANES: usize = 256;
-/// Smaller pieces wake more workers than they are worth, and larger ones balance badly.
-const PIECE_SIZES: (usize, usize) = (256 << 10, 512 << 10);
+/// Smaller pieces cost more in calls than they save, and larger ones balance badly.
+const PIECE_SIZES: (usize, usize) = (64 << 10, 512 << 10);
 
 struct Dial {
     number: u8,
@@ -135,7 +135,7 @@ impl Dial {
             None if now < self.due => return Ok(None),
             None => {
                 heap::check_plenty()?;
-                let attempt = Attempt::start(session, self.route, self.failures, tools, now)?;
+                let attempt = Attempt::start(session, self.route, true, self.failures, tools, now)?;
                 self.attempt.insert(attempt)
             }
         };
@@ -171,10 +171,11 @@ pub fn attach(
     epoch: u32,
     tools: &mut Tools,
 ) {
-    let (worker, token) = tools.pool.assign(&*link, tools.ranks).unzip();
-    let lane = Arc::new(Lane::new(session, link, outgoing, number, worker));
+    let place = Place { outgoing, number };
+    let (worker, token) = tools.pool.assign(&*link, place, tools.ranks).unzip();
+    let lane = Arc::new(Lane::new(session, link, place, worker));
     let mut state = session.lock();
-    let same_way = |other: &&Arc<Lane>| other.outgoing == outgoing;
+    let same_way = |other: &&Arc<Lane>| other.place.outgoing == outgoing;
     let current = state.links.is_some() && state.mux.epoch() == epoch;
     if let (Some(worker), Some(token)) = (&lane.worker, token) {
         worker.adopt(token, &lane);
@@ -185,7 +186,9 @@ pub fn attach(
         drop(state);
         return lane.close();
     }
-    let at = state.lanes.partition_point(|other| other.number <= number);
+    let at = state
+        .lanes
+        .partition_point(|other| other.place.number <= number);
     state.lanes.insert(at, lane);
     if outgoing {
         let threads = state
@@ -200,7 +203,7 @@ pub fn attach(
             PIECE_SIZES.1
         };
         state.cut = Some(Cut {
-            shares: threads.max(1),
+            shares: threads.min(tools.pool.share(tools.ranks)).max(1),
             sizes: (PIECE_SIZES.0, largest),
         });
         if state.mux.way() == Way::Logged {

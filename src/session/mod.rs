@@ -22,7 +22,7 @@ pub use directory::{Directory, Listen};
 #[cfg(any(test, feature = "fuzzing"))]
 pub use driver::hostile::notes as hostile_notes;
 pub use driver::{Driver, Tools};
-pub use lane::Lane;
+pub use lane::{Lane, Place};
 pub use state::{Ending, Guard};
 
 use crate::devices::Offered;
@@ -114,13 +114,16 @@ impl Session {
             state.receive();
             outcome = collect(&mut state.mux);
         }
+        let received = state.mux.totals().messages_received;
         if pending(&outcome) {
             state.transmit();
             state = state.drive_own_lanes(false);
             outcome = collect(&mut state.mux);
         }
-        // With other requests open another poll is due, and replies can wait for company.
-        if pending(&outcome) || outcome.is_err() || state.mux.open_requests() == 0 {
+        // With other requests open another poll is due, and replies can wait for company. Nor
+        // should they keep the caller from a message that has just landed.
+        let waits = pending(&outcome) && state.mux.totals().messages_received == received;
+        if waits || outcome.is_err() || state.mux.open_requests() == 0 {
             state.transmit();
         }
         outcome.map_err(|error| state.blame(&error))

@@ -289,7 +289,8 @@ impl Drop for Guard<'_> {
             self.drop_links(Error::remote("a comm was ended in mid-transfer"));
         }
         if self.mux.lane_work() > 0 {
-            self.call_lanes();
+            self.summon |= !std::mem::replace(&mut self.wants_lanes, true);
+            self.call_lanes(None);
         }
         let state = &mut *self.state;
         let unattended =

@@ -28,6 +28,8 @@ pub struct Settings {
     pub peer_timeout: Duration,
     /// The ports that listeners may use.
     pub port_range: Option<RangeInclusive<u16>>,
+    /// Whether lanes may choose their congestion control.
+    pub(crate) own_congestion: bool,
     /// Which devices NCCL is offered.
     pub transport: TransportChoice,
     /// Whether GIN devices are offered.
@@ -79,6 +81,7 @@ impl Default for Settings {
             cores: None,
             peer_timeout: Duration::from_secs(30),
             port_range: None,
+            own_congestion: true,
             transport: TransportChoice::Auto,
             gin: true,
             gin_signals: GinSignals::Auto,

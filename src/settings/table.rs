@@ -74,6 +74,22 @@ pub const SETTINGS: &[Setting] = &[
         },
     },
     Setting {
+        name: "RUSTNET_CONGESTION",
+        allowed: "auto or host",
+        default: "auto",
+        meaning: "Where the host's TCP congestion control is BBR, `auto` sends large messages with \
+                  CUBIC or Reno for as long as the path is short and loses next to nothing. Any \
+                  other choice of the host's is always kept.",
+        store: |settings, text| {
+            settings.own_congestion = match text.to_ascii_lowercase().as_str() {
+                "auto" => true,
+                "host" => false,
+                _ => return Err(MALFORMED),
+            };
+            Ok(())
+        },
+    },
+    Setting {
         name: "RUSTNET_PEER_TIMEOUT",
         allowed: "seconds from 0.1 to 604800, or a time with its unit: 500ms, 30s, 5m, 1h",
         default: "30",

@@ -13,6 +13,7 @@ mod tap;
 mod deadlines;
 mod devices;
 mod keys;
+mod lanes;
 mod limits;
 mod paths;
 mod resets;

@@ -342,7 +342,7 @@ impl Victim {
         while !broken {
             // SAFETY: a comm that fails in mid-piece has the lane dropped before its next step.
             match unsafe { lane.step(pipe, &mut Checked(&mut self.mux, &self.ledger)) } {
-                Ok(Step::Moved) => {}
+                Ok(Step::Moved | Step::Landed) => {}
                 Ok(_) => break,
                 Err(_) => broken = true,
             }

@@ -48,7 +48,8 @@ impl Mux {
         };
         // The receiver may have closed on getting bytes that the link has not reported gone.
         let link_busy = self.link_busy && comm.error.is_none();
-        match sender.collect(slot, link_busy, &mut self.common)? {
+        let may_gather = !self.link_busy && comm.error.is_none();
+        match sender.collect(slot, link_busy, may_gather, &mut self.common)? {
             None => comm.check().map(|()| None),
             done => Ok(done),
         }

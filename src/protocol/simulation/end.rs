@@ -5,14 +5,14 @@ use std::io::IoSliceMut;
 use fastrand::Rng;
 
 use super::network::Shared;
-use crate::protocol::bulk::{Cut, Rail, Way};
+use crate::protocol::bulk::{Cut, Part, Rail, Way};
 use crate::protocol::epoch::{Standing, judge};
 use crate::protocol::frame::Piece;
 use crate::protocol::handle::Endpoint;
 use crate::protocol::handshake::{
     Handshake, Progress, Purpose, Reply, Request, SessionKey, Verdict,
 };
-use crate::protocol::lane::{Incoming, Landing, Outgoing, Sink, Step};
+use crate::protocol::lane::{Incoming, Landing, Outgoing, Sink};
 use crate::protocol::{Fault, Mux, Notice, Opening};
 use crate::transport::Link;
 use crate::{Error, Result};
@@ -247,13 +247,20 @@ impl End {
         let (mux, cut, rng) = (&mut self.mux, self.habits.cut, &mut self.rng);
         for (link, lane) in &mut links.outgoing {
             // SAFETY: a buffer is reused only when it is done, or after `unlock`.
-            let mut step = || unsafe { lane.step(&mut **link, || mux.take_piece(cut)) };
-            while rng.u8(..6) > 0 && step()? == Step::Moved {}
+            let mut step = || unsafe {
+                lane.step(&mut **link, || {
+                    mux.take_piece(cut).map(|part| Part {
+                        alone: part.piece.buffer.get() % 2 == 0,
+                        ..part
+                    })
+                })
+            };
+            while rng.u8(..6) > 0 && step()?.moved() {}
         }
         let mut sink = Checked(mux, &self.network);
         for (link, lane) in &mut links.incoming {
             // SAFETY: likewise.
-            while rng.u8(..6) > 0 && unsafe { lane.step(&mut **link, &mut sink) }? == Step::Moved {}
+            while rng.u8(..6) > 0 && unsafe { lane.step(&mut **link, &mut sink) }?.moved() {}
         }
         Ok(())
     }

@@ -228,7 +228,7 @@ impl Driver {
     /// The state of each outgoing lane. One that has failed ends the epoch.
     fn look_at_lanes(&self) -> Vec<LinkStatus> {
         let mut lanes = self.session.lock().lanes.clone();
-        lanes.retain(|lane| lane.outgoing);
+        lanes.retain(|lane| lane.place.outgoing);
         let look = |lane: Arc<Lane>| {
             let status = lane.with_link(|link| {
                 link.recv(&mut [IoSliceMut::new(&mut [0])])?;

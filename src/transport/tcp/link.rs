@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use socket2::Socket;
 
+use super::congestion;
 use super::splice::{Pipes, Splicer};
 use crate::sys::{Fd, check};
 use crate::transport::{Link, LinkStatus};
@@ -22,11 +23,14 @@ const SLOWEST_PACE: u64 = 64 << 10;
 
 /// Below this a copy is cheaper than the calls that lend pages.
 const SMALLEST_LOAN: usize = 32 << 10;
+/// Nothing leaves until all pages of a loan are pinned.
+const LARGEST_LOAN: usize = 256 << 10;
 
 pub struct TcpLink {
     socket: Fd<Socket>,
     splicer: Splicer,
     carries_pieces: bool,
+    shuns_bbr: bool,
     /// When the kernel was first seen retrying.
     retrying_since: Option<Instant>,
     /// The last measure of its pace, and when that was taken.
@@ -39,9 +43,15 @@ impl TcpLink {
             socket,
             splicer: Splicer::new(pipes),
             carries_pieces: false,
+            shuns_bbr: false,
             retrying_since: None,
             pace: None,
         }
+    }
+
+    /// Before it connects. [`Link::pace`] then keeps the choice under review.
+    pub fn choose_congestion(&mut self) {
+        self.shuns_bbr = congestion::shun_bbr((&*self.socket).into());
     }
 
     fn info(&self) -> libc::tcp_info {
@@ -160,7 +170,8 @@ impl Link for TcpLink {
                 return Ok(sent);
             }
         }
-        let taken = match self.splicer.lend(self.socket.as_fd(), payload)? {
+        let loan = &payload[..payload.len().div_ceil(payload.len().div_ceil(LARGEST_LOAN))];
+        let taken = match self.splicer.lend(self.socket.as_fd(), loan)? {
             Some(taken) => taken,
             None => self.send(&[IoSlice::new(payload)])?,
         };
@@ -185,6 +196,7 @@ impl Link for TcpLink {
             return pace;
         }
         let info = self.info();
+        self.shuns_bbr = self.shuns_bbr && !congestion::restore_bbr((&*self.socket).into(), &info);
         let window = u64::from(info.tcpi_snd_cwnd) * u64::from(info.tcpi_snd_mss);
         // A kernel that reports no round trip gives no reason to hold back.
         let pace = (window * 1000).checked_div(info.tcpi_rtt.into());
