@@ -27,6 +27,10 @@ use crate::{Error, ErrorKind, Result};
 
 /// How often a session in use is looked at, and so about how long a caller's leftovers wait.
 const TICK: Duration = Duration::from_millis(4);
+/// On rails no message waits for leftovers, so ticks slow to this for as long as callers poll.
+const SLOWEST_TICK: Duration = Duration::from_millis(32);
+/// Likewise, acknowledgements wait this long for a message to ride on.
+const NEWS_ON_RAILS: Duration = Duration::from_millis(250);
 /// Ticks go on for this long after a caller's last poll, to spare the next one a wake-up call.
 const LINGER: Duration = Duration::from_millis(100);
 /// A session without comms is closed after this long, and one that never had any after that.
@@ -65,13 +69,14 @@ pub struct Driver {
     fabric: Option<Negotiator>,
     on_rails: bool,
     watch: watch::Watch,
+    tick: Duration,
     active_until: Instant,
     idle_since: Option<Instant>,
     /// The poller has the links' descriptors, and has yet to report one.
     registered: bool,
     armed: bool,
-    /// How far the control stream had been sent when news was last seen waiting.
-    news_at: Option<u64>,
+    /// How far the control stream had been sent when news was first seen waiting, and the time.
+    news_at: Option<(u64, Instant)>,
     last_look: Instant,
 }
 
@@ -109,6 +114,7 @@ impl Driver {
             fabric: None,
             on_rails: false,
             watch: watch::Watch::new(now),
+            tick: TICK,
             active_until: now,
             idle_since: None,
             registered: false,
@@ -226,7 +232,7 @@ impl Driver {
         let mut state = session.lock();
         state.transmit();
         if state.links.is_some() && state.ticking {
-            next = next.min(now + TICK);
+            next = next.min(now + self.tick);
         }
         Ok([lanes, fabric, search]
             .into_iter()
@@ -306,9 +312,15 @@ impl Driver {
         let poller = &session.directory.poller;
         let mut state = session.lock();
         let polled = std::mem::take(&mut state.polled);
+        let relaxed = polled && self.on_rails;
+        self.tick = match relaxed {
+            true => SLOWEST_TICK.min(2 * self.tick),
+            false => TICK,
+        };
         let furthest = state.mux.outbox().furthest();
-        let news = state.mux.has_news().then_some(furthest);
-        if std::mem::replace(&mut self.news_at, news) == Some(furthest) && news.is_some() {
+        let waiting = self.news_at.filter(|news| news.0 == furthest);
+        self.news_at = (state.mux.has_news()).then(|| waiting.unwrap_or((furthest, now)));
+        if waiting.is_some_and(|(_, since)| !relaxed || now - since >= NEWS_ON_RAILS) {
             state.mux.hurry();
         }
         state.ticking = true;
@@ -355,7 +367,7 @@ impl Driver {
         state.ticking = now < self.active_until || state.mux.has_news() || state.writes_open;
         let pause = match state.ticking {
             _ if moved || (unwatched && busy && !polled && !blocked) => Duration::ZERO,
-            true => TICK,
+            true => self.tick,
             false if unwatched && state.mux.open_requests() > 0 => 3 * TICK,
             false if unwatched => LINGER,
             false => UNUSED,
