@@ -86,6 +86,23 @@ fn signals_applied_by_the_target_survive_lost_acknowledgements() -> Result<()> {
 }
 
 #[test]
+fn a_blocked_path_fails_set_up_in_time_and_names_the_rank() -> Result<()> {
+    ranks::enter(|rank| {
+        ensure!(gpu::join(rank).is_err(), "it connected");
+        logger::last_warning().context("no warning")
+    });
+    let mut guest = Guest::enter()?;
+    guest.drop_rdma(&[0, 1])?;
+    let hosts = hosts(3).env("RUSTNET_TRANSPORT", "rdma");
+    let errors = hosts.env("RUSTNET_PEER_TIMEOUT", "2").run::<String>()?;
+    // Whoever gives up first has the cause, and the others may only point to it.
+    let has = |text: &'static str| move |error: &String| error.contains(text);
+    assert!(errors.iter().all(has("connect: rank ")), "{errors:?}");
+    assert!(errors.iter().any(has("is blocked")), "{errors:?}");
+    Ok(())
+}
+
+#[test]
 fn an_add_in_doubt_is_an_error_on_every_rank() -> Result<()> {
     ranks::enter(|rank| {
         let group = gpu::join(rank)?;
