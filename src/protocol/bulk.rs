@@ -372,10 +372,11 @@ impl Mux {
             if index > 0 {
                 link.settle();
             }
+            let labelled = whole && piece.label().is_some_and(|label| link.label(label));
             rail.writes.push_back((comm, slot));
             sender.advance(slot, len, 1);
             if whole {
-                sender.notice_early(slot, &mut self.common);
+                sender.notice_early(slot, labelled, &mut self.common);
             } else {
                 self.common.bulk.next_rail = (index + 1) % count;
             }

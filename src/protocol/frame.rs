@@ -46,6 +46,16 @@ pub struct Piece {
 }
 
 impl Piece {
+    /// Names its buffer in the 31 bits that go with a write: the comm, and the number's low half.
+    pub fn label(&self) -> Option<u32> {
+        (self.comm.get() < 1 << 15).then(|| self.comm.get() << 16 | self.buffer.get() & 0xffff)
+    }
+
+    /// The two parts of a [`Self::label`].
+    pub fn unlabel(label: u32) -> (u32, u16) {
+        (label >> 16, label as u16)
+    }
+
     /// The bytes of the message that it covers, if they are a legal cut.
     pub fn range(&self) -> Result<std::ops::Range<usize>> {
         let (size, start) = (self.size.get() as usize, self.offset.get() as usize);

@@ -10,7 +10,7 @@ pub use requests::Waiting;
 pub(super) use table::{Comms, Role};
 
 use super::bulk::{Bulk, Way};
-use super::frame::{Frame, Proof};
+use super::frame::{Frame, Piece, Proof};
 use super::stream::{Inbox, Outbox};
 use super::{REPLAY_LIMIT, violation};
 use crate::memory::Copier;
@@ -137,6 +137,15 @@ impl Mux {
                 break;
             }
         }
+        if !any
+            && self.common.bulk.has_rails()
+            && let Some(link) = link.one_sided()
+        {
+            while let Some((label, size)) = link.arrival() {
+                any = true;
+                self.arrived(label, size).map_err(Fault::Peer)?;
+            }
+        }
         // Acknowledgements count here, or a peer that sends nothing else would keep them all.
         let untold = (self.inbox.received() - self.told) as usize;
         if any && untold.max(self.common.out.unsent()) >= ACK_EVERY {
@@ -144,6 +153,21 @@ impl Mux {
             self.hurry();
         }
         Ok(any)
+    }
+
+    fn arrived(&mut self, label: u32, size: usize) -> Result<()> {
+        let (id, buffer) = Piece::unlabel(label);
+        let comm = self.comms.get(id)?;
+        let outcome = match &mut comm.role {
+            _ if comm.error.is_some() => return Ok(()),
+            Role::Send(_) => Err(violation("it wrote to a comm that it receives on")),
+            Role::Receive(receiver) => receiver.arrived(buffer, size, &mut self.common),
+        };
+        comm.wake();
+        if let Err(error) = outcome {
+            self.fail(id, error);
+        }
+        Ok(())
     }
 
     fn handle_all(&mut self, inbox: &mut Inbox) -> Result<()> {

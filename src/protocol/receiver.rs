@@ -287,20 +287,42 @@ impl Receiver {
                 epoch,
                 ..
             } if epoch == 0 || epoch == common.epoch => {
-                if let Some(posted) = self.find(buffer) {
-                    if !posted.exposed || posted.writers > 0 {
-                        return Err(violation("it wrote to a buffer that was not open to it"));
-                    }
-                    posted.set_size(size as usize)?;
-                    common.out.push_lazy(Frame::Done {
-                        comm: self.peer,
-                        buffer,
-                    });
-                    self.complete(buffer, common);
-                }
+                self.placed(buffer, size as usize, common)?
             }
             Frame::Piece { .. } | Frame::Placed { .. } => {}
             _ => return Err(violation("it posted a receive on a comm that it sends on")),
+        }
+        Ok(())
+    }
+
+    fn placed(&mut self, buffer: u32, size: usize, common: &mut Common) -> Result<()> {
+        let Some(posted) = self.find(buffer) else {
+            return Ok(());
+        };
+        if !posted.exposed || posted.writers > 0 {
+            return Err(violation("it wrote to a buffer that was not open to it"));
+        }
+        posted.set_size(size)?;
+        common.out.push_lazy(Frame::Done {
+            comm: self.peer,
+            buffer,
+        });
+        self.complete(buffer, common);
+        Ok(())
+    }
+
+    /// A labelled write has filled the buffer whose number ends in `low_bits`.
+    pub fn arrived(&mut self, low_bits: u16, size: usize, common: &mut Common) -> Result<()> {
+        let posted = self.buffers.get(usize::from(low_bits) % MAX_SENDS);
+        let id = posted
+            .map(|posted| posted.id)
+            .filter(|&id| id as u16 == low_bits);
+        let id = id.ok_or_else(|| violation("it wrote to a buffer that is not posted"))?;
+        self.placed(id, size, common)?;
+        // Its offer may be long in coming, and the sender already counts on what that would do.
+        if size > common.bulk.max_eager() {
+            self.announce_for = ANNOUNCE_STREAK;
+            self.announce(common);
         }
         Ok(())
     }

@@ -18,6 +18,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// A run of tiny messages is gathered until it fills a packet.
 const GATHER: usize = 1400;
+/// The frames that trail labelled writes are sent once they make up this much.
+const LAZY_LIMIT: usize = 2 << 10;
 
 #[derive(Default)]
 enum State {
@@ -40,7 +42,7 @@ struct Transfer {
     resumed_at: usize,
     /// One-sided writes that have not completed.
     writes: u32,
-    /// A `Placed` frame follows those writes on their link.
+    /// A label or a `Placed` frame follows those writes on their link.
     noticed: bool,
     /// The receiver has it all, though writes have yet to complete here.
     received: bool,
@@ -432,10 +434,17 @@ impl Sender {
     }
 
     /// The whole message was posted on the control link, so its notice need not wait for it.
-    pub fn notice_early(&mut self, slot: u8, common: &mut Common) {
+    /// A `labelled` write is its own notice.
+    pub fn notice_early(&mut self, slot: u8, labelled: bool, common: &mut Common) {
         let comm = self.peer;
         if let Some(transfer) = self.transfer(slot) {
             transfer.noticed = true;
+            if labelled {
+                if common.out.unsent() >= LAZY_LIMIT {
+                    common.out.hurry();
+                }
+                return;
+            }
             let (buffer, size) = (transfer.target.buffer, transfer.source.len as u32);
             common.out.push(Frame::Placed {
                 comm,

@@ -212,6 +212,19 @@ pub trait OneSided {
     /// then not complete while its bytes are still inside the peer's NIC.
     fn settle(&mut self) {}
 
+    /// Called right after posting a write that is a whole message. True if the peer's
+    /// [`arrival`](Self::arrival) will report it with this 31-bit `label`, which spares a notice.
+    fn label(&mut self, _label: u32) -> bool {
+        false
+    }
+
+    /// The label and the length of a labelled write that is in memory. Called when [`Link::recv`]
+    /// has given nothing. It takes its place in the stream: after the bytes sent before it, and
+    /// before those sent after it.
+    fn arrival(&mut self) -> Option<(u32, usize)> {
+        None
+    }
+
     /// How many operations have taken effect since the link was made. They complete in order.
     fn completed(&mut self) -> Result<u64>;
 

@@ -63,7 +63,7 @@ fn a_stream_that_goes_one_way_is_whole() -> Result<()> {
 #[test]
 fn a_notice_follows_its_write_and_a_late_reader_is_not_silent() -> Result<()> {
     let _guest = Guest::enter()?;
-    let verbs = open(&[("NCCL_IB_ADAPTIVE_ROUTING", "1")])?;
+    let verbs = open(&[])?;
     let (mut a, mut b) = pair(&verbs)?;
     let len = (4 << 20) + 128;
     let (source, target) = (Buffer::new(len)?, Buffer::new(len)?);
@@ -88,16 +88,30 @@ fn a_notice_follows_its_write_and_a_late_reader_is_not_silent() -> Result<()> {
     until(|| Ok(b.recv(&mut [IoSliceMut::new(&mut [0])])? == 1))?;
     target.verify(.., 2)?;
 
-    // Far more notices than the reader, which takes none, has receive requests.
-    let mut operations = 1;
-    for _ in 0..200 {
-        assert!(post(&mut *a, Action::Write, 8)?);
-        a.send(&[IoSlice::new(b"!")])?;
+    // Far more labels and notices than the reader, which takes none, has receive requests.
+    let (mut operations, mut sent) = (1, Vec::new());
+    for label in 0..200 {
+        let len = 8 + label as usize;
+        assert!(post(&mut *a, Action::Write, len)?);
+        if label % 4 > 0 && a.one_sided().unwrap().label(label) {
+            sent.push(Some((label, len)));
+        } else if a.send(&[IoSlice::new(b"!")])? == 1 {
+            sent.push(None);
+        }
         operations += 1;
         completes(&mut *a, operations)?;
     }
     until(|| Ok(a.status().backlog == 0))?;
     assert_eq!(a.status().silent_for, Duration::ZERO);
+    let mut heard = Vec::new();
+    until(|| {
+        match b.recv(&mut [IoSliceMut::new(&mut [0])])? {
+            0 => heard.extend(b.one_sided().unwrap().arrival().map(Some)),
+            _ => heard.push(None),
+        }
+        Ok(heard.len() == sent.len())
+    })?;
+    assert_eq!((&heard, heard.iter().flatten().count()), (&sent, 64));
 
     target.write(0, &40u64.to_ne_bytes());
     assert!(post(&mut *a, Action::Add(2), 8)? && post(&mut *a, Action::Read, 8)?);

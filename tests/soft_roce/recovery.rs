@@ -34,6 +34,8 @@ fn a_failed_queue_pair_is_replaced_and_rdma_by_name_never_takes_tcp() -> Result<
     let hosts = (hosts().env("RUSTNET_TRANSPORT", "rdma"))
         .rank_env(0, "NCCL_IB_HCA", "rxe0")
         .rank_env(1, "NCCL_IB_HCA", "rxe1")
+        // As on InfiniBand, large messages have notices of their own.
+        .env("NCCL_IB_ADAPTIVE_ROUTING", "1")
         .env("NCCL_IB_TIMEOUT", "16")
         .env("NCCL_IB_RETRY_CNT", "1")
         .env("RUSTNET_PEER_TIMEOUT", "10");

@@ -86,8 +86,6 @@ pub fn hosts() -> Launch {
     Launch::this_test(2)
         .rank_env(0, "NCCL_IB_HCA", "rxe0,rxe2")
         .rank_env(1, "NCCL_IB_HCA", "rxe1,rxe3")
-        // As on real NICs, a notice waits for a receive completion.
-        .env("NCCL_IB_ADAPTIVE_ROUTING", "1")
         .input(Devices::from([vec![0], vec![0]]))
         .deadline(10 * PATIENCE)
 }

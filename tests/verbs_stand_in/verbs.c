@@ -147,7 +147,8 @@ static void run(struct pair *pair) {
             if (status) pair->qp.state = IBV_QPS_ERR;
             else if (work->wr.opcode == IBV_WR_RDMA_WRITE_WITH_IMM) {
                 RULE(peer->receives-- > 0);
-                complete(peer->qp.recv_cq, (struct ibv_wc){.wr_id = peer->receive_id, .opcode = IBV_WC_RECV_RDMA_WITH_IMM});
+                complete(peer->qp.recv_cq, (struct ibv_wc){.wr_id = peer->receive_id, .opcode = IBV_WC_RECV_RDMA_WITH_IMM,
+                                                           .byte_len = work->sge.length, .imm_data = work->wr.imm_data});
             }
         }
         if (status || work->wr.send_flags & IBV_SEND_SIGNALED) {

@@ -71,11 +71,17 @@ struct Held {
     /// The local range of each one-sided write.
     writes: Vec<Range<usize>>,
     completed: u64,
+    /// The label and the length of each of the far end's labelled writes.
+    arrivals: VecDeque<(u32, usize)>,
 }
 
 impl Pipe {
     pub fn feed(&self, bytes: &[u8]) {
         lock(&self.0).incoming.extend(bytes);
+    }
+
+    fn feed_arrival(&self, label: u32, len: usize) {
+        lock(&self.0).arrivals.push_back((label, len));
     }
 
     fn unread(&self) -> usize {
@@ -128,6 +134,10 @@ impl OneSided for Pipe {
         let start = operation.local_address;
         lock(&self.0).writes.push(start..start + operation.len);
         Ok(true)
+    }
+
+    fn arrival(&mut self) -> Option<(u32, usize)> {
+        lock(&self.0).arrivals.pop_front()
     }
 
     fn completed(&mut self) -> Result<u64> {

@@ -101,6 +101,11 @@ impl Victim {
                 self.lane.0.feed(&FILLER[..len]);
             }
             14..34 if !self.comms.is_empty() => self.post(comm, sending, choices),
+            34 => {
+                let piece = self.piece(choices);
+                let label = choices.near(piece.label().unwrap_or(0));
+                self.control.feed_arrival(label, piece.size.get() as usize);
+            }
             _ => {
                 let frame = self.frame(comm, sending, choices);
                 self.control.feed(&encoded(frame));

@@ -260,6 +260,7 @@ fn every_message_arrives_once_whole_and_in_order() {
         "errors that were due",
         "fences",
         "full replay buffers",
+        "labelled writes",
         "links that lost their completions",
         "logged pieces",
         "lost acknowledgements",

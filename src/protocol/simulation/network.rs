@@ -33,7 +33,10 @@ enum Item {
         from: usize,
         to: usize,
         key: u64,
+        label: Option<u32>,
     },
+    /// What is left of a labelled write once it has landed. It has no bytes.
+    Arrival(u32, usize),
 }
 
 /// What one end has sent. Each item has the part of it that is left.
@@ -50,6 +53,12 @@ struct Flow {
     completed: u64,
     /// The other end has been told that no more will come.
     ended: bool,
+}
+
+impl Flow {
+    fn is_at_arrival(&self) -> bool {
+        matches!(self.items.front(), Some((Item::Arrival(..), _)))
+    }
 }
 
 #[derive(Default)]
@@ -240,6 +249,7 @@ impl Network {
                 from,
                 to,
                 key: given,
+                label,
             } = *item
             {
                 let (start, len) = (left.start, budget.min(left.len()));
@@ -260,7 +270,12 @@ impl Network {
                 };
                 (left.start, budget) = (start + len, budget - len);
                 if left.start == left.end {
+                    let size = left.end;
                     flow.items.remove(index);
+                    if let Some(label) = label {
+                        flow.items.insert(index, (Item::Arrival(label, size), 0..0));
+                        index += 1;
+                    }
                     flow.landed += 1;
                 }
             } else {
@@ -364,6 +379,9 @@ impl Link for Plug {
     fn recv(&mut self, parts: &mut [IoSliceMut<'_>]) -> Result<usize> {
         let network = &mut *self.open()?;
         let flow = &mut network.wires[self.wire].flows[1 - self.side];
+        if flow.is_at_arrival() {
+            return Ok(0);
+        }
         if flow.arrived == 0 {
             return if flow.ended {
                 Err(Error::remote("closed"))
@@ -374,7 +392,7 @@ impl Link for Plug {
         let before = flow.arrived;
         for part in parts {
             let mut filled = 0;
-            while filled < part.len() && flow.arrived > 0 {
+            while filled < part.len() && flow.arrived > 0 && !flow.is_at_arrival() {
                 let (item, left) = &mut flow.items[0];
                 let len = left.len().min(flow.arrived).min(part.len() - filled);
                 part[filled..][..len].copy_from_slice(match item {
@@ -383,7 +401,7 @@ impl Link for Plug {
                     Item::Lent(address) => unsafe {
                         std::slice::from_raw_parts((*address + left.start) as *const u8, len)
                     },
-                    Item::Write { .. } => unreachable!("writes leave the queue as they arrive"),
+                    _ => unreachable!("writes leave the queue as they arrive"),
                 });
                 (left.start, filled, flow.arrived) =
                     (left.start + len, filled + len, flow.arrived - len);
@@ -443,12 +461,34 @@ impl OneSided for Plug {
                 from,
                 to,
                 key: remote_key,
+                label: None,
             },
             0..len,
         ));
         (flow.posted, flow.travelling) = (flow.posted + 1, flow.travelling + len);
         network.count("direct writes");
         Ok(true)
+    }
+
+    fn label(&mut self, given: u32) -> bool {
+        let network = &mut *self.network.get();
+        let flow = &mut network.wires[self.wire].flows[self.side];
+        let Some((Item::Write { label, .. }, _)) = flow.items.back_mut() else {
+            panic!("no write came before its label");
+        };
+        *label = network.rng.bool().then_some(given);
+        label.is_some()
+    }
+
+    fn arrival(&mut self) -> Option<(u32, usize)> {
+        let network = &mut *self.open().ok()?;
+        let flow = &mut network.wires[self.wire].flows[1 - self.side];
+        let &(Item::Arrival(label, size), _) = flow.items.front()? else {
+            return None;
+        };
+        flow.items.pop_front();
+        network.count("labelled writes");
+        Some((label, size))
     }
 
     fn completed(&mut self) -> Result<u64> {

@@ -9,7 +9,7 @@ use super::sys;
 use crate::{Error, Result};
 
 /// Changes whenever [`Endpoint`] or the ring's records do.
-pub const FORMAT: u8 = 1;
+pub const FORMAT: u8 = 2;
 
 /// One end of a link.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -19,8 +19,6 @@ pub struct Endpoint {
     /// An `ibv_mtu`.
     pub mtu: u8,
     pub has_atomics: u8,
-    /// Whether a write may be overtaken by a later one.
-    pub reorders: u8,
     /// How many reads and additions it can serve at once.
     pub read_depth: u8,
     pub lid: U16,

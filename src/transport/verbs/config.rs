@@ -20,8 +20,8 @@ pub struct Config {
     pub retry_count: u8,
     pub pkey_index: u16,
     pub queue_pairs: usize,
-    /// The user says that packets may be reordered, even where we know of no reason.
-    pub adaptive_routing: bool,
+    /// Whether switches spread packets over paths. Unless the user says, those of InfiniBand do.
+    pub adaptive_routing: Option<bool>,
     pub relaxed_ordering: bool,
 }
 
@@ -35,9 +35,9 @@ impl Config {
         let integer = |name, range, default| {
             Ok::<_, crate::Error>(env.integer(name, range)?.unwrap_or(default))
         };
-        let level = |name, least, default| match env.integer(name, least..=2) {
-            Ok(value) => Ok(value.map_or(default, |value| value > 0)),
-            Err(error) => env.switch(name).map(|on| on == Some(true)).or(Err(error)),
+        let level = |name, least| match env.integer(name, least..=2) {
+            Ok(value) => Ok(value.filter(|&value| value != -2).map(|value| value > 0)),
+            Err(error) => env.switch(name).or(Err(error)),
         };
         let family = |text: &str| match text.to_ascii_uppercase().as_str() {
             "AF_INET" => Some(false),
@@ -67,8 +67,8 @@ impl Config {
             retry_count: integer("NCCL_IB_RETRY_CNT", 0..=i32::MAX.into(), 7)?.min(7) as u8,
             pkey_index: integer("NCCL_IB_PKEY", 0..=0xffff, 0)? as u16,
             queue_pairs: integer("NCCL_IB_QPS_PER_CONNECTION", 1..=128, 1)? as usize,
-            adaptive_routing: level("NCCL_IB_ADAPTIVE_ROUTING", -2, false)?,
-            relaxed_ordering: level("NCCL_IB_PCI_RELAXED_ORDERING", 0, true)?,
+            adaptive_routing: level("NCCL_IB_ADAPTIVE_ROUTING", -2)?,
+            relaxed_ordering: level("NCCL_IB_PCI_RELAXED_ORDERING", 0)?.unwrap_or(true),
         })
     }
 }

@@ -1,5 +1,6 @@
 //! A link: one queue pair that carries a ring each way, and the caller's one-sided operations.
 
+use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::sync::Arc;
@@ -22,6 +23,10 @@ use crate::{Error, ErrorKind, Result};
 const READ_DEPTH: i32 = 16;
 /// Completions taken in one call.
 const POLL_BATCH: usize = 16;
+/// Tells the immediate of a labelled write from that of a gated record.
+const LABELLED: u32 = 1 << 31;
+/// Switches route only plain writes adaptively, which is worth a separate notice above this size.
+const ADAPTIVE_THRESHOLD: usize = 8 << 10;
 
 pub struct VerbsLink {
     // Dropped in this order: the queue pair must be gone before the memory it reaches.
@@ -44,6 +49,11 @@ pub struct VerbsLink {
     gate_until: u64,
     /// Gated records whose completion has been seen.
     gates: u64,
+    /// Receive requests used up, by gated records and labelled writes.
+    receives: usize,
+    /// The peer's labelled writes that have not been handed out.
+    arrivals: VecDeque<(u32, usize)>,
+    longest_labelled: usize,
     /// Since when the count of completed requests has had this value with more due.
     stuck: Option<(u64, Instant)>,
 }
@@ -71,7 +81,6 @@ impl VerbsLink {
             format: FORMAT,
             mtu: attributes.active_mtu as u8,
             has_atomics: nic.has_atomics().into(),
-            reorders: (config.adaptive_routing || !nic.places_in_order()).into(),
             read_depth: read_depth.clamp(0, READ_DEPTH) as u8,
             lid: attributes.lid.into(),
             queue_pair: pair.number().into(),
@@ -107,6 +116,15 @@ impl VerbsLink {
             credits: 0,
             gate_until: 0,
             gates: 0,
+            receives: 0,
+            arrivals: VecDeque::with_capacity(ring::MAX_LABELS),
+            longest_labelled: match config
+                .adaptive_routing
+                .unwrap_or(is_infiniband(&attributes))
+            {
+                true => ADAPTIVE_THRESHOLD,
+                false => usize::MAX,
+            },
             stuck: None,
         })
     }
@@ -120,10 +138,6 @@ impl VerbsLink {
         self.broken.clone().map_or(Ok(()), Err)
     }
 
-    fn reorders(&self) -> bool {
-        self.ours.reorders != 0 || self.theirs.reorders != 0
-    }
-
     fn work(&self, purpose: Purpose, opcode: sys::ibv_wr_opcode, transfer: Transfer) -> Work {
         Work {
             purpose,
@@ -134,7 +148,7 @@ impl VerbsLink {
             remote_address: self.theirs.ring_address.get() + transfer.to as u64,
             remote_key: self.theirs.ring_key.get(),
             len: transfer.len,
-            addend: 0,
+            operand: 0,
         }
     }
 
@@ -190,14 +204,11 @@ impl VerbsLink {
                 if status != sys::IBV_WC_SUCCESS {
                     return Err(self.work_failed(status, self.completions[i].vendor_err));
                 }
-                if wr_id != RECEIVE_ID {
-                    self.queue.complete();
-                    continue;
-                }
-                self.gates += 1;
-                if self.gates.is_multiple_of(RECEIVE_BATCH as u64) {
-                    let posted = self.pair.post_receives();
-                    posted.map_err(|cause| self.call_failed(cause))?;
+                match wr_id {
+                    RECEIVE_ID => self
+                        .received(self.completions[i])
+                        .map_err(|cause| self.call_failed(cause))?,
+                    _ => self.queue.complete(),
                 }
             }
             if count < POLL_BATCH {
@@ -206,15 +217,29 @@ impl VerbsLink {
         }
     }
 
+    fn received(&mut self, completion: sys::ibv_wc) -> io::Result<()> {
+        // SAFETY: both members of the union are 32-bit integers.
+        let immediate = u32::from_be(unsafe { completion.__bindgen_anon_1.imm_data });
+        if immediate & LABELLED == 0 {
+            self.gates += 1;
+        } else if self.arrivals.len() < ring::MAX_LABELS {
+            (self.arrivals).push_back((immediate & !LABELLED, completion.byte_len as usize));
+        } else {
+            return Err(io::Error::other("the peer wrote past its credit"));
+        }
+        self.receives += 1;
+        if self.receives.is_multiple_of(RECEIVE_BATCH) {
+            self.pair.post_receives()?;
+        }
+        Ok(())
+    }
+
     /// Starts what waits, takes in completions, and starts what those made room for.
     fn advance(&mut self) -> Result<()> {
         self.usable()?;
         self.ring_doorbell()?;
-        if self.queue.is_busy() || self.ring.at_gate() {
-            self.reap()?;
-            self.ring_doorbell()?;
-        }
-        Ok(())
+        self.reap()?;
+        self.ring_doorbell()
     }
 
     #[cold]
@@ -264,11 +289,9 @@ impl Link for VerbsLink {
             .map_err(|error| error.context(&self.device))?;
         self.route = format!("{} {}", self.device, path.route);
         self.ring.join(self.theirs.ring_seed.get());
-        if self.reorders() {
-            for _ in 0..RECEIVE_DEPTH / RECEIVE_BATCH {
-                let posted = self.pair.post_receives();
-                posted.map_err(|cause| self.call_failed(cause))?;
-            }
+        for _ in 0..RECEIVE_DEPTH / RECEIVE_BATCH {
+            let posted = self.pair.post_receives();
+            posted.map_err(|cause| self.call_failed(cause))?;
         }
         let connected = (self.pair).connect(&self.ours, &self.theirs, &path, &self.config);
         connected.map_err(|cause| {
@@ -300,9 +323,13 @@ impl Link for VerbsLink {
     fn recv(&mut self, parts: &mut [IoSliceMut<'_>]) -> Result<usize> {
         let mut count = self.ring.read(parts, self.gates);
         if count == 0 {
-            self.advance()?;
-            if self.ring.at_gate() {
+            let (receives, outcome) = (self.receives, self.advance());
+            if self.receives != receives {
                 count = self.ring.read(parts, self.gates);
+            }
+            // A failure waits until all that came before it has been handed out.
+            if count == 0 && self.arrivals.is_empty() {
+                outcome?;
             }
         }
         if self.ring.owes_credit() && self.broken.is_none() {
@@ -368,12 +395,12 @@ impl OneSided for VerbsLink {
             remote_address: operation.remote_address,
             remote_key: operation.remote_key as u32,
             len: operation.len,
-            addend,
+            operand: addend,
         };
         // SAFETY: promised by the caller.
         unsafe { self.queue.push(work) };
         self.operations += 1;
-        if is_write && self.reorders() {
+        if is_write {
             self.gate_until = self.operations;
         }
         Ok(true)
@@ -381,7 +408,7 @@ impl OneSided for VerbsLink {
 
     /// A NIC acknowledges a write on receipt, but answers a read only after the writes before it.
     fn settle(&mut self) {
-        if self.reorders() && self.reads() {
+        if self.reads() {
             let (from, to, len) = (ring::SCRATCH, ring::SCRATCH, 8);
             let read = self.work(
                 Purpose::Operation,
@@ -391,6 +418,24 @@ impl OneSided for VerbsLink {
             // SAFETY: the ring is registered, and outlives the queue pair.
             unsafe { self.queue.extend_last(read) };
         }
+    }
+
+    fn label(&mut self, label: u32) -> bool {
+        let labelled = self.ring.has_room_for_label()
+            && self
+                .queue
+                .label_last(label | LABELLED, self.longest_labelled);
+        if labelled {
+            // Later records wait for its receive completion, which covers earlier writes too.
+            self.ring.write_label();
+            self.gate_until = 0;
+        }
+        labelled
+    }
+
+    fn arrival(&mut self) -> Option<(u32, usize)> {
+        let is_next = !self.arrivals.is_empty() && self.ring.read_label(self.gates);
+        is_next.then(|| self.arrivals.pop_front())?
     }
 
     fn completed(&mut self) -> Result<u64> {

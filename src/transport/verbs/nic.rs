@@ -9,9 +9,6 @@ use super::sys::{self, Library};
 use crate::transport::Health;
 use crate::{Error, ErrorKind, Result};
 
-/// Soft-RoCE's vendor id.
-const SOFT_ROCE: u32 = 0xff_ffff;
-
 /// A device with the one protection domain that all its links and registrations share.
 pub struct Nic {
     pub library: &'static Library,
@@ -77,12 +74,6 @@ impl Nic {
 
     pub fn has_atomics(&self) -> bool {
         self.limits.atomic_cap != sys::IBV_ATOMIC_NONE
-    }
-
-    /// Whether one write is known to be in memory before the next one begins. The InfiniBand
-    /// specification does not promise that, and NICs that route adaptively do not keep to it.
-    pub fn places_in_order(&self) -> bool {
-        self.limits.vendor_id == SOFT_ROCE
     }
 
     /// Whether the driver takes dma-bufs: only then does it get as far as the bad descriptor.

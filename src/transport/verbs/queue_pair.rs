@@ -14,8 +14,8 @@ use crate::{Error, Result};
 pub const SEND_DEPTH: usize = 128;
 /// Receive requests are replaced this many at a time.
 pub const RECEIVE_BATCH: usize = 16;
-/// Enough that a gated record never finds none, however late its reader is.
-pub const RECEIVE_DEPTH: usize = ring::MAX_GATED + RECEIVE_BATCH;
+/// Enough that no gated record or labelled write finds none, however late its reader is.
+pub const RECEIVE_DEPTH: usize = ring::MAX_GATED + ring::MAX_LABELS + RECEIVE_BATCH;
 /// The `wr_id` of every receive request.
 pub const RECEIVE_ID: u64 = u64::MAX;
 

@@ -19,9 +19,12 @@ pub const RING: usize = 64 << 10;
 const GATED_SPAN: usize = 1 << 10;
 /// How many gated records can be unread.
 pub const MAX_GATED: usize = RING / GATED_SPAN;
+/// How many labelled writes can be unread. Headers count them modulo twice this.
+pub const MAX_LABELS: usize = 64;
 
 const LINE: usize = 64;
 const HEADER: usize = 16;
+const SEVEN_BITS: u8 = 0x7f;
 const MAX_PAYLOAD: usize = RING / 2 - HEADER;
 
 // Offsets in the shared memory. The credit words lie outside the rings, so they always have room.
@@ -49,28 +52,40 @@ struct Header {
     /// The record may be read only once its work completion has been seen.
     gated: bool,
     /// Tells most stale bytes from a record without reading further.
-    lap: u16,
+    lap: u8,
+    /// The labelled writes that the sender has made before this record, and has read.
+    labels: u8,
+    labels_read: u8,
     /// The low bits of the position up to which the sender has read its own inbox.
     credit: u32,
 }
 
 impl Header {
-    fn lap(position: u64) -> u16 {
-        (position / RING as u64 + 1) as u16 & 0x7fff
+    fn lap(position: u64) -> u8 {
+        (position / RING as u64 + 1) as u8 & SEVEN_BITS
     }
 
+    /// The credit is a multiple of [`LINE`], which leaves its low six bits to the field before.
     fn pack(self) -> u64 {
-        let marks = self.lap << 1 | u16::from(self.gated);
-        (u64::from(self.len) | u64::from(marks) << 16 | u64::from(self.credit) << 32).to_le()
+        let word = u64::from(self.len)
+            | u64::from(self.gated) << 16
+            | u64::from(self.lap) << 17
+            | u64::from(self.labels) << 24
+            | u64::from(self.labels_read) << 31
+            | u64::from(self.credit) << 32;
+        word.to_le()
     }
 
     fn unpack(word: u64) -> Self {
         let word = u64::from_le(word);
+        let seven_bits = |shift: u32| (word >> shift) as u8 & SEVEN_BITS;
         Self {
             len: word as u16,
             gated: word >> 16 & 1 == 1,
-            lap: (word >> 16) as u16 >> 1,
-            credit: (word >> 32) as u32,
+            lap: seven_bits(17),
+            labels: seven_bits(24),
+            labels_read: seven_bits(31),
+            credit: (word >> 32) as u32 & !(LINE as u32 - 1),
         }
     }
 
@@ -102,6 +117,10 @@ pub struct Ring {
     /// The value of `read` that the peer was last told.
     told: u64,
     gated_read: u64,
+    /// Our labelled writes, those of them that the peer has read, and the peer's that we have.
+    labels: u8,
+    label_credit: u8,
+    labels_read: u8,
 }
 
 // SAFETY: the ring owns its memory.
@@ -128,6 +147,9 @@ impl Ring {
             open: None,
             told: 0,
             gated_read: 0,
+            labels: 0,
+            label_credit: 0,
+            labels_read: 0,
         })
     }
 
@@ -184,6 +206,8 @@ impl Ring {
             len: len as u16,
             gated,
             lap: Header::lap(self.written),
+            labels: self.labels,
+            labels_read: self.labels_read,
             credit: self.tell(),
         };
         let from = OUTBOX + offset;
@@ -205,13 +229,9 @@ impl Ring {
         for part in parts {
             let mut filled = 0;
             while filled < part.len() {
-                self.open = self.open.or_else(|| Some((self.arrived()?, 0)));
-                let Some((header, taken)) = self.open else {
+                let Some((header, taken)) = self.readable(gates) else {
                     return total + filled;
                 };
-                if header.gated && self.gated_read >= gates {
-                    return total + filled;
-                }
                 let count = (usize::from(header.len) - taken).min(part.len() - filled);
                 // SAFETY: `arrived` found the record whole and within the inbox, and the peer has
                 // no credit to overwrite it.
@@ -233,9 +253,32 @@ impl Ring {
         total
     }
 
-    /// Whether a gated record is next.
-    pub fn at_gate(&self) -> bool {
-        self.open.is_some_and(|(header, _)| header.gated)
+    /// The next record, unless it has yet to arrive, or waits for its gate or a labelled write.
+    #[inline]
+    fn readable(&mut self, gates: u64) -> Option<(Header, usize)> {
+        if self.open.is_none() {
+            self.open = Some((self.arrived()?, 0));
+        }
+        self.open.filter(|(header, _)| {
+            header.labels == self.labels_read && (!header.gated || self.gated_read < gates)
+        })
+    }
+
+    /// Whether the peer has a receive request for another labelled write.
+    pub fn has_room_for_label(&self) -> bool {
+        usize::from(self.labels.wrapping_sub(self.label_credit) & SEVEN_BITS) < MAX_LABELS
+    }
+
+    /// Puts a labelled write before the next record.
+    pub fn write_label(&mut self) {
+        self.labels = (self.labels + 1) & SEVEN_BITS;
+    }
+
+    /// Passes a labelled write whose completion has been seen, unless a record comes before it.
+    pub fn read_label(&mut self, gates: u64) -> bool {
+        let is_next = self.readable(gates).is_none();
+        self.labels_read = (self.labels_read + u8::from(is_next)) & SEVEN_BITS;
+        is_next
     }
 
     /// Whether so much was read since our last record that the peer should be told separately.
@@ -283,7 +326,7 @@ impl Ring {
             return None;
         }
         fence(Ordering::Acquire);
-        self.credit = self.widen(header.credit);
+        (self.credit, self.label_credit) = (self.widen(header.credit), header.labels_read);
         Some(header)
     }
 
@@ -371,6 +414,40 @@ mod tests {
                 self.gates += u64::from(gated);
                 self.sent = end.unwrap_or(self.sent);
             }
+        }
+    }
+
+    #[test]
+    fn labelled_writes_keep_their_place_among_records_and_their_bound() {
+        let (mut a, mut b) = (Ring::new(1).unwrap(), Ring::new(2).unwrap());
+        a.join(2);
+        b.join(1);
+        let say = |from: &mut Ring, to: &Ring| {
+            let (_, transfer) = from
+                .write(&[IoSlice::new(b"!")], 0, false, from.written)
+                .unwrap();
+            // SAFETY: a transfer lies within the memory of both rings.
+            unsafe {
+                (to.memory.add(transfer.to)).copy_from(from.memory.add(transfer.from), transfer.len)
+            };
+        };
+        let hear = |ring: &mut Ring| ring.read(&mut [IoSliceMut::new(&mut [0; 8])], 0);
+        for _ in 0..5 {
+            say(&mut a, &b);
+            for _ in 0..MAX_LABELS {
+                assert!(a.has_room_for_label());
+                a.write_label();
+            }
+            assert!(!a.has_room_for_label());
+            say(&mut a, &b);
+            assert!(!b.read_label(0));
+            assert_eq!(hear(&mut b), 1);
+            for _ in 0..MAX_LABELS {
+                assert_eq!((hear(&mut b), b.read_label(0)), (0, true));
+            }
+            assert_eq!(hear(&mut b), 1);
+            say(&mut b, &a);
+            assert_eq!(hear(&mut a), 1);
         }
     }
 

@@ -37,7 +37,8 @@ pub struct Work {
     pub remote_address: u64,
     pub remote_key: u32,
     pub len: usize,
-    pub addend: u64,
+    /// What an addition adds, or a write's immediate.
+    pub operand: u64,
 }
 
 /// How far the work has got, in each of the units that somebody waits on.
@@ -101,6 +102,15 @@ impl SendQueue {
             last.purpose = Purpose::Prelude;
             self.waiting.push_back(work);
         }
+    }
+
+    /// Gives `immediate` to the write that was just pushed, if that is at most `longest` and stays
+    /// one request, whose completion at the peer then has its length.
+    pub fn label_last(&mut self, immediate: u32, longest: usize) -> bool {
+        let last = (self.waiting.back_mut()).filter(|last| last.len <= longest.min(CHUNK));
+        let Some(last) = last else { return false };
+        (last.opcode, last.operand) = (sys::IBV_WR_RDMA_WRITE_WITH_IMM, immediate.into());
+        true
     }
 
     /// Takes in the oldest completion that was due.
@@ -169,10 +179,11 @@ impl SendQueue {
         if work.opcode == sys::IBV_WR_ATOMIC_FETCH_AND_ADD {
             request.wr.atomic.remote_addr = work.remote_address;
             request.wr.atomic.rkey = work.remote_key;
-            request.wr.atomic.compare_add = work.addend;
+            request.wr.atomic.compare_add = work.operand;
         } else {
             request.wr.rdma.remote_addr = work.remote_address;
             request.wr.rdma.rkey = work.remote_key;
+            request.__bindgen_anon_1.imm_data = (work.operand as u32).to_be();
         }
         request.num_sge = 1;
         let range = sys::ibv_sge {
