@@ -35,8 +35,11 @@ fn build(example: &str, library: &str) -> PathBuf {
     fs::copy(repository().join("Cargo.lock"), to.join("Cargo.lock")).unwrap();
     // In the workspace's target directory, this build would replace librustnet.so with one that
     // has no tables.
+    let mut copy = Command::new(repository().join("scripts/copy-dependencies"));
+    assert!(copy.arg(kit.join("target")).status().unwrap().success());
     let output = Command::new(env!("CARGO"))
-        .args(["build", "--offline", "--config", "profile.dev.debug=false"])
+        .args(["build", "--offline", "--config"])
+        .arg(repository().join(".cargo/config.toml"))
         .env("CARGO_TARGET_DIR", kit.join("target"))
         .current_dir(to)
         .output()
