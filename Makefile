@@ -11,14 +11,14 @@
 export LIBNCCL ?= $(CURDIR)/.venv/libnccl.so.2
 PREFIX = /usr/local
 ARCH = $(shell uname -m)
-# The cargo profile of the wheel and the .deb.
+# The cargo profile of the wheel, the .deb and the tests over Soft-RoCE.
 PROFILE = release
 TARGET_DIR := $(abspath $(or $(CARGO_TARGET_DIR),target))
 RELEASE := $(TARGET_DIR)/release
 PORTABLE = $(TARGET_DIR)/$(ARCH)-unknown-linux-gnu/$(PROFILE:dev=debug)
 
-.PHONY: build demo test test-gpu test-rdma lint
-.PHONY: bench-networks install uninstall portable wheel deb dist test-install
+.PHONY: build demo test test-gpu test-rdma optimised-tests test-install lint
+.PHONY: bench-networks install uninstall portable wheel deb dist
 
 build:
 	@scripts/setup build
@@ -37,23 +37,28 @@ demo: build
 	@printf '\nTo use it with NCCL:\n\n    export NCCL_NET_PLUGIN=%s\n\n' "$(RELEASE)/librustnet.so"
 
 test:
-	@scripts/setup build nccl test
-	cargo test --workspace --locked --no-fail-fast
-	@echo "Skipping the conformance suite over Soft-RoCE, which takes too long here: see make test-rdma."
-	@$(MAKE) --no-print-directory test-rdma ONLY='--skip _passes_'
+	@scripts/setup build nccl test package
+	cargo test --workspace --locked --no-run
+	scripts/meanwhile optimised-tests cargo test --workspace --locked --no-fail-fast
+	@$(MAKE) --no-print-directory test-rdma
 
 # LIBNCCL may name several releases. ONLY=PATTERN picks some tests: see gpu/test.
 test-gpu: build
 	@scripts/setup nccl
 	RUSTNET="$(RELEASE)/rustnet" PLUGIN="$(RELEASE)/librustnet.so" gpu/test $(ONLY:%='%')
 
-# The tests that need real verbs, in an emulated guest. ONLY=WORD picks some. `make test` leaves out
-# the run of the suite on NCCL's built-in IB, which is slow there and tests none of the plugin.
+# The tests that need real verbs, in an emulated guest. ONLY=WORD picks some. They use the wheel's
+# build, as optimised code more than halves their time. PROFILE=dev takes the other tests' build.
 test-rdma:
-	@scripts/setup build nccl
-	SOFT_ROCE_TIMEOUT=$${SOFT_ROCE_TIMEOUT:-2400} cargo test --workspace --locked --test soft_roce \
+	@scripts/setup build nccl package
+	SOFT_ROCE_TIMEOUT=$${SOFT_ROCE_TIMEOUT:-2400} $(RDMA_TESTS) \
 		--config 'target."cfg(all())".runner = ["$(CURDIR)/scripts/with-soft-roce"]' \
 		-- --test-threads=1 $(ONLY)
+
+optimised-tests:
+	$(RDMA_TESTS) --no-run
+
+RDMA_TESTS = $(if $(filter dev,$(PROFILE)),cargo test --locked,$(call zig,test)) --test soft_roce
 
 lint:
 	@scripts/setup build lint
@@ -77,10 +82,12 @@ uninstall:
 LDCONFIG = if [ -z "$(DESTDIR)" ] && [ "$$(id -u)" = 0 ]; then /sbin/ldconfig; fi
 
 # Zig links against an old glibc, and for another processor. Only verbs.h is this machine's.
+zig = PATH="$(CURDIR)/.venv/bin:$$PATH" BINDGEN_EXTRA_CLANG_ARGS="-idirafter /usr/include" \
+	cargo-zigbuild $(1) --profile $(PROFILE) --locked --target $(ARCH)-unknown-linux-gnu.2.28
+
 portable:
 	@scripts/setup build package
-	PATH="$(CURDIR)/.venv/bin:$$PATH" BINDGEN_EXTRA_CLANG_ARGS="-idirafter /usr/include" \
-		cargo zigbuild --profile $(PROFILE) --locked --target $(ARCH)-unknown-linux-gnu.2.28
+	$(call zig,build)
 
 ZIG_CC = CC=".venv/bin/python -m ziglang cc -target $(ARCH)-linux-gnu.2.28 -s"
 dist: wheel deb

@@ -16,12 +16,23 @@ fn built_in() -> Result<String> {
     Ok(format!("ib:{library}"))
 }
 
-/// Checks across the first rail, and wants the devices to have counted the data.
-fn check(arguments: &[&str]) -> Result<()> {
+/// The bytes that have arrived on `interface`.
+fn received(interface: &str) -> Result<u64> {
+    let path = format!("/sys/class/net/{interface}/statistics/rx_bytes");
+    Ok(std::fs::read_to_string(path)?.trim().parse()?)
+}
+
+/// Checks across the first rail, and returns the table. The device must have counted the data, of
+/// which TCP, on `lo`, may carry only what set-up and recovery need.
+fn check(arguments: &[&str]) -> Result<String> {
     let _guest = Guest::enter()?;
-    let before = packets(1)?;
+    // Under emulation a short sleep costs more than it saves, and polling would take half of the
+    // time. This thread's children inherit the slack.
+    // SAFETY: the call takes plain numbers.
+    unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 500_000u64) };
+    let before = (packets(1)?, received("veth1")?, received("lo")?);
     let output = Command::new(env!("CARGO_BIN_EXE_rustnet"))
-        .args("check --quick --max-size 256K --time-scale 10 --jobs 2".split(' '))
+        .args("check --quick --max-size 1M --time-scale 10 --jobs 3".split(' '))
         .args(["--device", "rxe0,rxe1"])
         .args(arguments)
         .env("NCCL_IB_HCA", "rxe0,rxe1")
@@ -31,23 +42,35 @@ fn check(arguments: &[&str]) -> Result<()> {
         .output()?;
     let [report, errors] =
         [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
-    println!("{report}{errors}");
+    let packets = packets(1)? - before.0;
+    let (rdma, tcp) = (received("veth1")? - before.1, received("lo")? - before.2);
+    println!("{report}{errors}rxe1 received {packets} packets, {rdma} bytes; TCP carried {tcp}");
     ensure!(output.status.success(), "a case failed");
-    let counted = packets(1)? - before;
-    ensure!(counted > 5000, "rxe1 received only {counted} packets");
+    ensure!(packets > 5000 && rdma > 10 * tcp, "it was not all RDMA");
+    Ok(report.into())
+}
+
+fn rustnet_passes(choice: &str) -> Result<()> {
+    let table = check(&["--strict", choice, "gin/"])?;
+    ensure!(!table.contains("\nskip "), "a case was skipped");
     Ok(())
 }
 
 #[test]
-fn rustnet_passes_every_case() -> Result<()> {
-    // The guest is too small for 64 processes.
-    check(&["--strict", "--skip", "gin/64-ranks"])
+fn rustnet_passes_every_net_case() -> Result<()> {
+    rustnet_passes("--skip")
+}
+
+#[test]
+fn rustnet_passes_every_gin_case() -> Result<()> {
+    rustnet_passes("--only")
 }
 
 /// Shows that the suite asks nothing of an RDMA plugin that NCCL's own cannot do.
 #[test]
 fn the_built_in_passes_the_required_cases() -> Result<()> {
-    check(&["--required", &built_in()?])
+    // The loader reaches only its net table.
+    check(&["--required", "--skip", "gin/", &built_in()?]).map(drop)
 }
 
 /// Work requests per message, at both ends together: to send queues, and to receive queues.
