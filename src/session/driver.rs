@@ -208,7 +208,13 @@ impl Driver {
         }
 
         if linked && wants_lanes && self.supply.is_none() {
-            self.supply = Some(Supply::new(epoch, &self.lane_routes(), tools, now));
+            self.supply = Some(Supply::new(
+                &session,
+                epoch,
+                &self.lane_routes(),
+                tools,
+                now,
+            ));
         }
         let lanes = self.supply.as_mut().and_then(|supply| {
             let missing = supply.missing();

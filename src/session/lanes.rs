@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::dial::{Attempt, Outcome, backoff};
 use super::lane::{Lane, MAX_LANES, Place};
 use super::route::Route;
+use super::state::Links;
 use super::{Session, Tools};
 use crate::events::Event;
 use crate::protocol::bulk::{Cut, Way};
@@ -18,6 +19,8 @@ use crate::{Error, Result};
 const DEADLINE: Duration = Duration::from_millis(250);
 /// The lanes of a process are shared out among its sessions, down to one each.
 const PROCESS_LANES: usize = 256;
+/// Beyond this round trip, what limits a lane is its window rather than its worker.
+const DISTANT: Duration = Duration::from_millis(2);
 /// Smaller pieces cost more in calls than they save, and larger ones balance badly.
 const PIECE_SIZES: (usize, usize) = (64 << 10, 512 << 10);
 
@@ -40,12 +43,20 @@ pub struct Supply {
 
 impl Supply {
     /// Spreads lanes over `routes`: one for each member of the device.
-    pub fn new(epoch: u32, routes: &[Route], tools: &Tools, now: Instant) -> Self {
-        let wanted = tools
-            .pool
-            .lanes(tools.ranks)
-            .min(PROCESS_LANES / tools.sessions.max(1));
+    pub fn new(
+        session: &Arc<Session>,
+        epoch: u32,
+        routes: &[Route],
+        tools: &Tools,
+        now: Instant,
+    ) -> Self {
+        let is_distant = |links: &Links| tools.tcp.distance(&*links.socket) > DISTANT;
+        let wanted = match session.lock().links.as_ref().is_some_and(is_distant) {
+            true => MAX_LANES,
+            false => tools.pool.lanes(tools.ranks),
+        };
         let total = wanted
+            .min(PROCESS_LANES / tools.sessions.max(1))
             .max(1)
             .next_multiple_of(routes.len().max(1))
             .min(MAX_LANES);

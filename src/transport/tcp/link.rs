@@ -53,23 +53,22 @@ impl TcpLink {
     pub fn choose_congestion(&mut self) {
         self.shuns_bbr = congestion::shun_bbr((&*self.socket).into());
     }
+}
 
-    fn info(&self) -> libc::tcp_info {
-        // SAFETY: all zeros is a valid value, and the kernel writes no more than `len` bytes.
-        unsafe {
-            let (mut info, mut len) = (
-                std::mem::zeroed::<libc::tcp_info>(),
-                size_of::<libc::tcp_info>() as _,
-            );
-            libc::getsockopt(
-                self.socket.as_raw_fd(),
-                libc::IPPROTO_TCP,
-                libc::TCP_INFO,
-                (&raw mut info).cast(),
-                &mut len,
-            );
-            info
-        }
+pub(super) fn info(socket: BorrowedFd<'_>) -> libc::tcp_info {
+    let mut len = size_of::<libc::tcp_info>() as _;
+    let (level, name) = (libc::IPPROTO_TCP, libc::TCP_INFO);
+    // SAFETY: all zeros is a valid value, and the kernel writes no more than `len` bytes.
+    unsafe {
+        let mut info = std::mem::zeroed::<libc::tcp_info>();
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            level,
+            name,
+            (&raw mut info).cast(),
+            &mut len,
+        );
+        info
     }
 }
 
@@ -195,7 +194,7 @@ impl Link for TcpLink {
         if let Some((pace, _)) = self.pace.filter(|(_, taken)| now - *taken < PACE_PERIOD) {
             return pace;
         }
-        let info = self.info();
+        let info = info(self.socket.as_fd());
         self.shuns_bbr = self.shuns_bbr && !congestion::restore_bbr((&*self.socket).into(), &info);
         let window = u64::from(info.tcpi_snd_cwnd) * u64::from(info.tcpi_snd_mss);
         // A kernel that reports no round trip gives no reason to hold back.
@@ -219,7 +218,7 @@ impl Link for TcpLink {
     }
 
     fn status(&mut self) -> LinkStatus {
-        let (info, now) = (self.info(), Instant::now());
+        let (info, now) = (info(self.socket.as_fd()), Instant::now());
         let mut backlog: libc::c_int = 0;
         // SAFETY: this request writes one int.
         unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &mut backlog) };

@@ -192,6 +192,12 @@ impl Tcp {
         }
     }
 
+    /// The shortest round trip that `link` has seen, which no queue or late reply has lengthened.
+    pub fn distance(&self, link: &dyn Link) -> Duration {
+        let seen = link.descriptor().map(|fd| link::info(fd).tcpi_min_rtt);
+        Duration::from_micros(seen.filter(|&time| time != u32::MAX).unwrap_or(0).into())
+    }
+
     /// Makes both ends of a link that is not yet connected send packets that fit any path.
     pub fn use_small_packets(&self, link: &dyn Link) {
         if let Some(fd) = link.descriptor() {
