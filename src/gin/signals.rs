@@ -190,10 +190,14 @@ impl Signals {
             (Some(known), _) | (None, Some((Word::Known(known), _))) => known,
             _ => return Ok(None),
         };
+        let Some(mut block) = copier.inbound(8) else {
+            return Ok(None);
+        };
         *known = known.wrapping_add(*value);
         let sum = *known;
+        block.copy_from_slice(&sum.to_le_bytes());
         // SAFETY: deregistration waits for this span, and then for the copies.
-        let ticket = unsafe { copier.uploads.store(address, sum) }?;
+        let ticket = unsafe { copier.upload(block, address) }?;
         if word.window().never_reset {
             self.shadows.insert(address, sum);
         }

@@ -41,7 +41,9 @@ static void *engine(void *argument) {
         struct copy copy = stream->copies[stream->finished % DEPTH];
         pthread_mutex_unlock(&stream->lock);
         while (stand_in_held || rand_r(&seed) % 4 == 0) usleep(200);
-        if (!copy.from)
+        if (!copy.from && copy.len == 4)
+            *(_Atomic uint32_t *)copy.to = copy.value;
+        else if (!copy.from)
             *(_Atomic uint64_t *)copy.to = copy.value;
         else if (copy.len == 8 && ((uintptr_t)copy.to | (uintptr_t)copy.from) % 8 == 0)
             *(_Atomic uint64_t *)copy.to = *(const _Atomic uint64_t *)copy.from;
@@ -82,17 +84,22 @@ int cuMemcpy2DAsync_v2(const struct rows *rows, struct stream *stream) {
     struct side from = rows->from, to = rows->to;
     RULE(from.kind == 1 && to.kind == 2 && !(from.x | from.y | to.x | to.y));
     RULE(rows->height > 1 && rows->width > 0 && from.pitch >= rows->width && to.pitch >= rows->width);
+    size_t len = rows->width * rows->height;
+    RULE((len != 4 && len != 8) || to.device % len != 0); /* A word would be torn. */
     stand_in_uploads++;
     for (size_t row = 0; row < rows->height; row++, from.host += from.pitch, to.device += to.pitch)
         start(stream, (struct copy){(void *)(to.device ^ GPU), from.host, rows->width}, from.host, to.device);
     return 0;
 }
 
-int cuStreamWriteValue64_v2(struct stream *stream, uint64_t to, uint64_t value, unsigned flags) {
-    RULE(to % 8 == 0 && flags == 0);
+static int store(struct stream *stream, uint64_t to, size_t len, uint64_t value, unsigned flags) {
+    RULE(to % len == 0 && flags == 0);
     stand_in_uploads++;
-    return start(stream, (struct copy){(void *)(to ^ GPU), NULL, 8, value}, NULL, to);
+    return start(stream, (struct copy){(void *)(to ^ GPU), NULL, len, value}, NULL, to);
 }
+
+int cuStreamWriteValue32_v2(struct stream *stream, uint64_t to, uint32_t value, unsigned flags) { return store(stream, to, 4, value, flags); }
+int cuStreamWriteValue64_v2(struct stream *stream, uint64_t to, uint64_t value, unsigned flags) { return store(stream, to, 8, value, flags); }
 
 int cuMemcpyDtoHAsync_v2(void *to, uint64_t from, size_t len, struct stream *stream) {
     return start(stream, (struct copy){to, (void *)(from ^ GPU), len}, to, from);

@@ -56,6 +56,8 @@ fn signals_follow_their_data_wherever_each_window_is() -> Result<()> {
                 if places == 7 { MOST } else { 600_000 },
                 1,
                 3,
+                4,
+                6,
                 1000,
                 1001,
                 16_390,

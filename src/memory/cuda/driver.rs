@@ -66,6 +66,9 @@ impl Rows {
     }
 }
 
+/// Stores a word in one piece, once all that the stream did before is visible.
+pub type Store<Word> = unsafe extern "C" fn(Handle, u64, Word, c_uint) -> c_int;
+
 macro_rules! functions {
     ($($name:ident($($argument:ty),*);)*) => {
         #[allow(non_snake_case)]
@@ -73,6 +76,9 @@ macro_rules! functions {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> c_int,)*
             /// From CUDA 12.0.
             pub cuCtxGetId: Option<unsafe extern "C" fn(Handle, *mut u64) -> c_int>,
+            /// From CUDA 11.7.
+            pub cuStreamWriteValue32_v2: Option<Store<u32>>,
+            pub cuStreamWriteValue64_v2: Option<Store<u64>>,
             _library: libloading::Library,
         }
 
@@ -82,7 +88,9 @@ macro_rules! functions {
                 let library = libloading::Library::new("libcuda.so.1")?;
                 Ok(Driver {
                     $($name: *library.get(concat!(stringify!($name), "\0").as_bytes())?,)*
-                    cuCtxGetId: library.get(b"cuCtxGetId\0").ok().map(|symbol| *symbol),
+                    cuCtxGetId: library.get(b"cuCtxGetId\0").ok().map(|it| *it),
+                    cuStreamWriteValue32_v2: library.get(b"cuStreamWriteValue32_v2\0").ok().map(|it| *it),
+                    cuStreamWriteValue64_v2: library.get(b"cuStreamWriteValue64_v2\0").ok().map(|it| *it),
                     _library: library,
                 })
             }
@@ -110,7 +118,6 @@ functions! {
     cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, Handle);
     cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, Handle);
     cuMemcpy2DAsync_v2(*const Rows, Handle);
-    cuStreamWriteValue64_v2(Handle, u64, u64, c_uint);
 }
 
 /// Calls the driver, and turns a failure into an error that names the call.

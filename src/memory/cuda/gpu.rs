@@ -28,8 +28,6 @@ pub enum CopyContext {
 pub struct Gpu {
     pub driver: &'static Driver,
     pub context: Handle,
-    /// The device, the kind of context, and the primary context's id, which a reset changes.
-    key: (c_int, CopyContext, u64),
     streams: [[Handle; 2]; STREAM_PAIRS],
     users: AtomicUsize,
     pools: OnceLock<Result<Pools>>,
@@ -61,7 +59,9 @@ impl Gpu {
     }
 
     pub fn get(device: c_int, kind: CopyContext) -> Result<&'static Self> {
-        static GPUS: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
+        /// The device, the kind of context, and the primary context's id, which a reset changes.
+        type Key = (c_int, CopyContext, u64);
+        static GPUS: Mutex<Vec<(Key, Result<&'static Gpu>)>> = Mutex::new(Vec::new());
         let driver = Driver::get()?;
         let (mut context, mut id) = (Handle::default(), 0);
         // SAFETY: the results go to locals.
@@ -73,11 +73,25 @@ impl Gpu {
         }
         let key = (device, kind, id);
         let mut gpus = lock(&GPUS);
-        if let Some(gpu) = gpus.iter().find(|gpu| gpu.key == key) {
-            return Ok(gpu);
+        if let Some((_, gpu)) = gpus.iter().find(|entry| entry.0 == key) {
+            return gpu.clone();
         }
+        let gpu = Self::open(driver, device, context, kind);
+        // Each failed try at a private context could leave one behind.
+        if gpu.is_ok() || kind == CopyContext::Private {
+            gpus.push((key, gpu.clone()));
+        }
+        gpu
+    }
+
+    fn open(
+        driver: &'static Driver,
+        device: c_int,
+        mut context: Handle,
+        kind: CopyContext,
+    ) -> Result<&'static Self> {
         if kind == CopyContext::Private {
-            // SAFETY: as above. A new context becomes current, which the last call undoes.
+            // SAFETY: the results go to locals. The last call undoes that a new context is current.
             driver.within(context, || unsafe {
                 call!(driver, cuCtxCreate_v2(&mut context, 0, device))?;
                 // It runs no kernel, and most of a context's GPU memory is kept for those.
@@ -88,7 +102,7 @@ impl Gpu {
             })?;
         }
         let mut streams = [[Handle::default(); 2]; STREAM_PAIRS];
-        // SAFETY: as above.
+        // SAFETY: the results go to locals.
         driver.within(context, || unsafe {
             let (mut lowest, mut highest) = (0, 0);
             call!(
@@ -100,18 +114,15 @@ impl Gpu {
                 call!(driver, cuStreamCreateWithPriority(stream, flags, highest))
             })
         })?;
-        let gpu = Box::leak(Box::new(Self {
+        Ok(Box::leak(Box::new(Self {
             driver,
             context,
-            key,
             streams,
             users: AtomicUsize::new(0),
             pools: OnceLock::new(),
             spare_events: Mutex::default(),
             spare_buffers: Mutex::default(),
-        }));
-        gpus.push(gpu);
-        Ok(gpu)
+        })))
     }
 
     /// A stream for copies from the GPU, and one for copies to it.

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::ptr::read_unaligned;
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
@@ -72,7 +73,7 @@ impl Queue {
         })
     }
 
-    /// Starts to copy to the GPU.
+    /// Starts to copy to the GPU. An aligned word arrives in one piece, behind all earlier copies.
     ///
     /// # Safety
     /// As for [`Self::download`].
@@ -84,29 +85,24 @@ impl Queue {
                 let rows = Rows::two(pinned + skip, gpu + skip, width);
                 call!(driver, cuMemcpy2DAsync_v2(&rows, stream))
             };
-            match len {
-                2..SHORT_UPLOAD if len % 2 == 0 => rows(0, len / 2),
-                2..SHORT_UPLOAD => rows(0, len / 2).and_then(|()| rows(len - 2, 1)),
+            let stored = |code| driver.check("cuStreamWriteValue", code);
+            let stores = driver
+                .cuStreamWriteValue32_v2
+                .zip(driver.cuStreamWriteValue64_v2);
+            match (len, stores) {
+                (4, Some((store, _))) if gpu.is_multiple_of(4) => {
+                    stored(store(stream, gpu as u64, read_unaligned(pinned as _), 0))
+                }
+                (8, Some((_, store))) if gpu.is_multiple_of(8) => {
+                    stored(store(stream, gpu as u64, read_unaligned(pinned as _), 0))
+                }
+                (2..SHORT_UPLOAD, Some(_)) if len.is_multiple_of(2) => rows(0, len / 2),
+                (2..SHORT_UPLOAD, Some(_)) => rows(0, len / 2).and_then(|()| rows(len - 2, 1)),
                 _ => call!(
                     driver,
                     cuMemcpyHtoDAsync_v2(gpu as u64, pinned as *const _, len, stream)
                 ),
             }
-        })
-    }
-
-    /// Starts to store a word on the GPU in one piece, once the copies before it are visible there.
-    ///
-    /// # Safety
-    /// The word must be aligned, and stay mapped until the store has finished.
-    pub unsafe fn store(&mut self, gpu: usize, value: u64) -> Result<Ticket> {
-        let (driver, stream) = (self.gpu.driver, self.stream);
-        // SAFETY: the caller vouches for the word.
-        self.start(size_of::<u64>(), || unsafe {
-            call!(
-                driver,
-                cuStreamWriteValue64_v2(stream, gpu as u64, value, 0)
-            )
         })
     }
 

@@ -212,7 +212,10 @@ impl Driver {
     /// Looks at the lanes while large messages wait, and returns when to do so again. Once a lane
     /// has given its pieces to the kernel, nothing else would see that it has been reset.
     fn sweep(&mut self, now: Instant) -> Option<Instant> {
-        if now >= self.watch.sweep_due && !self.on_rails {
+        if self.on_rails {
+            return None;
+        }
+        if now >= self.watch.sweep_due {
             self.watch.sweep_due = now + SWEEP_PERIOD;
             let mark = self.session.lock().mux.marks().bulk;
             match self.watch.swept.filter(|swept| Some(swept.0) == mark) {
