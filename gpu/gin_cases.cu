@@ -3,10 +3,11 @@
 //   nvcc -std=c++17 -O2 -arch=sm_90 --expt-relaxed-constexpr -I$NCCL/include -o gin_cases gin_cases.cu
 //   NCCL_SOCKET_IFNAME=lo NCCL_NET_PLUGIN=/path/to/librustnet.so ./gin_cases LIBNCCL RANKS CASE...
 //
+//   bytes      puts of odd lengths at odd offsets, which must leave their neighbours alone
 //   get        gets from every rank (NCCL 2.30.3 and later)
 //   window     values, and signals that are words of a window and are reset (2.30.3)
 //   rma        ncclPutSignal and ncclWaitSignal (2.30.7); rma-graph replays them from a graph
-//   hazards    what the application may do while its kernel waits for the plugin; one line each
+//   hazards    what the application may do while its kernel waits for the plugin; none may stall it
 //   time       an all-to-all by GIN against one by send and receive over NCCL's built-in Socket
 //
 // Ranks are processes, but for `time`, which must be the only case: there they are threads, each
@@ -154,6 +155,32 @@ struct Rank {
     }
   }
 };
+
+__global__ void putBytes(ncclDevComm dev, ncclWindow_t sendWin, ncclWindow_t recvWin, size_t at, size_t bytes, uint64_t goal) {
+  ncclGin gin(dev, 0);
+  gin.put(ncclTeamWorld(dev), (dev.rank + 1) % dev.nRanks, recvWin, at, sendWin, 1, bytes, ncclGin_SignalInc{0});
+  gin.waitSignal(ncclCoopThread(), 0, goal);
+  gin.flush(ncclCoopThread());
+}
+
+void oddPuts(Rank& r) {
+  constexpr size_t Span = 80 << 10;
+  std::vector<uint8_t> seen(Span);
+  r.refill(Span);
+  for (size_t bytes : {1, 2, 3, 4, 5, 8, 9, 14, 1027, 16385, 65535, 65537})
+    for (size_t at : {8, 11}) {
+      CHECK(cudaMemsetAsync(r.recv, 0xee, Span, r.stream));
+      r.settle();
+      putBytes<<<1, 1, 0, r.stream>>>(r.dev, r.sendWin, r.recvWin, at, bytes, ++r.signals);
+      CHECK(cudaMemcpyAsync(seen.data(), r.recv, Span, cudaMemcpyDeviceToHost, r.stream));
+      r.settle();
+      for (size_t i = 0; i < Span; i++) {
+        const size_t from = i - at + 1;
+        const uint8_t sent = pattern((r.rank + ranks - 1) % ranks, 0, r.stamp, from / 4) >> from % 4 * 8;
+        CHECK(seen[i] != (i - at < bytes ? sent : 0xee));
+      }
+    }
+}
 
 #if SINCE(2, 30, 3)
 __global__ void gather(ncclDevComm dev, ncclWindow_t sendWin, ncclWindow_t recvWin, const uint32_t* recv, size_t bytes,
@@ -305,6 +332,7 @@ void hazards(Rank& r) {
          CHECK(cudaStreamEndCapture(streams[0], &graph));
        }},
   };
+  int stalls = 0;
   for (auto& [name, hazard] : all) {
     CHECK(cudaDeviceSynchronize());
     meet();
@@ -316,7 +344,9 @@ void hazards(Rank& r) {
     await<<<1, 1, 0, r.stream>>>(r.dev, r.signals);
     const bool stalled = r.take();
     if (r.rank == 0) printf("hazard %-28s %s\n", name, stalled ? "STALLS" : "delivered");
+    stalls += stalled;
   }
+  CHECK(stalls);
 }
 
 // Rounds use the two halves of the window in turn, since a rank can be one round ahead.
@@ -423,6 +453,7 @@ void runCases(const char* path, int rank, const std::vector<std::string>& cases)
   Rank r(load(path, rank), rank);
   for (auto& name : cases) {
     if (name == "hazards") hazards(r);
+    else if (name == "bytes") oddPuts(r);
 #if SINCE(2, 30, 3)
     else if (name == "get") gets(r);
     else if (name == "window") windowSignals(r);
@@ -440,7 +471,7 @@ void runCases(const char* path, int rank, const std::vector<std::string>& cases)
 
 int main(int argc, char** argv) {
   if (argc < 4 || (ranks = atoi(argv[2])) < 2)
-    return fprintf(stderr, "usage: %s LIBNCCL RANKS>=2 get|window|rma|rma-graph|hazards|time...\n", argv[0]), 2;
+    return fprintf(stderr, "usage: %s LIBNCCL RANKS>=2 bytes|get|window|rma|rma-graph|hazards|time...\n", argv[0]), 2;
   const std::vector<std::string> cases(argv + 3, argv + argc);
   setvbuf(stdout, nullptr, _IOLBF, 0);
   shared = (Shared*)mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
