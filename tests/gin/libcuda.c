@@ -3,8 +3,8 @@
  * depends on the order between streams, or on a copy being quick, goes wrong.
  *
  * It aborts on a call without a context, one that a graph capture would forbid, or a copy through
- * memory that is not pinned, and on a short upload that the real driver would give to the compute
- * engine. Calls that wait for kernels are not here at all. */
+ * memory that is not pinned, and on a short upload or a stream's first store, which the real driver
+ * would hold for a time slice. Calls that wait for kernels are not here at all. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -93,7 +93,7 @@ int cuMemcpy2DAsync_v2(const struct rows *rows, struct stream *stream) {
 }
 
 static int store(struct stream *stream, uint64_t to, size_t len, uint64_t value, unsigned flags) {
-    RULE(to % len == 0 && flags == 0);
+    RULE(to % len == 0 && flags == 0 && stream->started > 0);
     stand_in_uploads++;
     return start(stream, (struct copy){(void *)(to ^ GPU), NULL, len, value}, NULL, to);
 }

@@ -2,9 +2,9 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::ptr::read_unaligned;
+use std::ffi::c_int;
 use std::time::{Duration, Instant};
-use std::{mem, thread};
+use std::{mem, ptr, thread};
 
 use super::driver::{self, Handle, Rows, call};
 use super::gpu::Gpu;
@@ -31,6 +31,8 @@ pub type Ticket = u64;
 pub struct Queue {
     gpu: &'static Gpu,
     stream: Handle,
+    /// Its last upload left the stream on a copy engine.
+    on_copy_engine: bool,
     started: Ticket,
     finished: Ticket,
     /// Bytes started since the last event. One event covers a run of small copies.
@@ -48,6 +50,7 @@ impl Queue {
         Self {
             gpu,
             stream,
+            on_copy_engine: false,
             started: 0,
             finished: 0,
             unmarked: 0,
@@ -76,25 +79,35 @@ impl Queue {
     /// Starts to copy to the GPU. An aligned word arrives in one piece, behind all earlier copies.
     ///
     /// # Safety
-    /// As for [`Self::download`].
+    /// As for [`Self::download`]. The pinned bytes may be overwritten.
     pub unsafe fn upload(&mut self, pinned: usize, gpu: usize, len: usize) -> Result<Ticket> {
         let (driver, stream) = (self.gpu.driver, self.stream);
+        let on_copy_engine = mem::replace(&mut self.on_copy_engine, len > 1);
         // SAFETY: the caller vouches for the ranges.
         self.start(len, || unsafe {
             let rows = |skip, width| {
                 let rows = Rows::two(pinned + skip, gpu + skip, width);
                 call!(driver, cuMemcpy2DAsync_v2(&rows, stream))
             };
-            let stored = |code| driver.check("cuStreamWriteValue", code);
-            let stores = driver
-                .cuStreamWriteValue32_v2
-                .zip(driver.cuStreamWriteValue64_v2);
-            match (len, stores) {
-                (4, Some((store, _))) if gpu.is_multiple_of(4) => {
-                    stored(store(stream, gpu as u64, read_unaligned(pinned as _), 0))
+            let store = |store: &dyn Fn(u64) -> c_int| {
+                let mut word = [0; 8];
+                ptr::copy_nonoverlapping(pinned as *const u8, word.as_mut_ptr(), len);
+                // Stores wait for time slices too, until their stream has used a copy engine.
+                if !on_copy_engine {
+                    call!(
+                        driver,
+                        cuMemcpyDtoHAsync_v2(pinned as *mut _, gpu as u64, len, stream)
+                    )?;
                 }
-                (8, Some((_, store))) if gpu.is_multiple_of(8) => {
-                    stored(store(stream, gpu as u64, read_unaligned(pinned as _), 0))
+                driver.check("cuStreamWriteValue", store(u64::from_le_bytes(word)))
+            };
+            let stores = (driver.cuStreamWriteValue32_v2).zip(driver.cuStreamWriteValue64_v2);
+            match (len, stores) {
+                (4, Some((write, _))) if gpu.is_multiple_of(4) => {
+                    store(&|word| write(stream, gpu as u64, word as u32, 0))
+                }
+                (8, Some((_, write))) if gpu.is_multiple_of(8) => {
+                    store(&|word| write(stream, gpu as u64, word, 0))
                 }
                 (2..SHORT_UPLOAD, Some(_)) if len.is_multiple_of(2) => rows(0, len / 2),
                 (2..SHORT_UPLOAD, Some(_)) => rows(0, len / 2).and_then(|()| rows(len - 2, 1)),
