@@ -117,6 +117,7 @@ impl Receiver {
             self.buffers
                 .resize_with((slot + 1) * MAX_GROUP, Posted::default);
         }
+        self.unmatched.make_room(group.len())?;
         self.busy |= 1 << slot;
         self.requests[slot] = Request {
             buffers: group.len() as u8,
