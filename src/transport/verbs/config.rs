@@ -36,7 +36,7 @@ impl Config {
             Ok::<_, crate::Error>(env.integer(name, range)?.unwrap_or(default))
         };
         let level = |name, least| match env.integer(name, least..=2) {
-            Ok(value) => Ok(value.filter(|&value| value != -2).map(|value| value > 0)),
+            Ok(value) => Ok(value.filter(|&value| value != -2).map(|value| value != 0)),
             Err(error) => env.switch(name).or(Err(error)),
         };
         let family = |text: &str| match text.to_ascii_uppercase().as_str() {
