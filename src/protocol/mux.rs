@@ -89,6 +89,7 @@ pub struct Mux {
     /// The link holds bytes that it has yet to push on.
     link_busy: bool,
     used: bool,
+    has_standing: bool,
 }
 
 impl Mux {

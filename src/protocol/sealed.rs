@@ -23,6 +23,7 @@ const MAX_PLAIN: usize = 63 << 10;
 const MAX_RECORD: usize = LENGTH + u16::MAX as usize;
 /// Records for one system call. More would push the first out of the cache.
 const BATCH: usize = 4;
+const SMALLEST: usize = 4096;
 
 pub struct Sealed {
     link: Box<dyn Link>,
@@ -111,12 +112,16 @@ impl Sealed {
     /// near the buffer's end that it would have to be moved.
     fn room(&mut self, needed: usize) -> Result<Range<usize>> {
         const LAST_START: usize = BATCH * MAX_RECORD;
-        if self.unopened.end == self.incoming.len() {
-            let len = (4 * self.incoming.len()).clamp(4096, LAST_START + MAX_RECORD);
-            lengthen(&mut self.incoming, len)?;
-        }
+        let was_full = self.unopened.end == self.incoming.len();
         if self.unopened.is_empty() {
             self.unopened = 0..0;
+        }
+        let longer = (4 * self.incoming.len()).clamp(SMALLEST, LAST_START + MAX_RECORD);
+        if was_full && lengthen(&mut self.incoming, longer).is_err() {
+            // Short of memory, one record at a time will do.
+            self.incoming.copy_within(self.unopened.clone(), 0);
+            self.unopened = 0..self.unopened.len();
+            lengthen(&mut self.incoming, needed)?;
         }
         let limit = LAST_START.max(self.unopened.start + needed);
         Ok(self.unopened.end..limit.min(self.incoming.len()))
@@ -137,13 +142,17 @@ impl Link for Sealed {
             return Ok(0);
         }
         let total: usize = parts.iter().map(|part| part.len()).sum();
-        let total = total.min(BATCH * MAX_PLAIN);
+        let mut total = total.min(BATCH * MAX_PLAIN);
+        if lengthen(&mut self.outgoing, total + BATCH * (LENGTH + TAG)).is_err() {
+            // Short of memory, less at a time will do.
+            lengthen(&mut self.outgoing, SMALLEST)?;
+            total = total.min(self.outgoing.len() - BATCH * (LENGTH + TAG));
+        }
         // Records of one size, so that none is left with a few bytes.
         let Some(share) = (total > 0).then(|| total.div_ceil(total.div_ceil(MAX_PLAIN))) else {
             return Ok(0);
         };
         let len = total + total.div_ceil(share) * (LENGTH + TAG);
-        lengthen(&mut self.outgoing, len)?;
         let (mut parts, mut part) = (parts.iter(), &[][..]);
         for record in self.outgoing[..len].chunks_mut(LENGTH + share + TAG) {
             let (length, body) = record.split_at_mut(LENGTH);

@@ -27,7 +27,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// How often a session in use is looked at, and so about how long a caller's leftovers wait.
 const TICK: Duration = Duration::from_millis(4);
-/// On rails no message waits for leftovers, so ticks slow to this for as long as callers poll.
+/// On rails only GIN's messages count on this thread, so without GIN ticks slow to this while
+/// callers poll. Once they stop, it takes up to two ticks to notice.
 const SLOWEST_TICK: Duration = Duration::from_millis(32);
 /// Likewise, acknowledgements wait this long for a message to ride on.
 const NEWS_ON_RAILS: Duration = Duration::from_millis(250);
@@ -318,7 +319,7 @@ impl Driver {
         let poller = &session.directory.poller;
         let mut state = session.lock();
         let polled = std::mem::take(&mut state.polled);
-        let relaxed = polled && self.on_rails;
+        let relaxed = polled && self.on_rails && !state.mux.has_standing();
         self.tick = match relaxed {
             true => SLOWEST_TICK.min(2 * self.tick),
             false => TICK,

@@ -126,6 +126,10 @@ impl Session {
         if waits || outcome.is_err() || state.mux.open_requests() == 0 {
             state.transmit();
         }
+        // After a panic the comms may not have heard of the end.
+        if let (Ok(None), Some(ending)) = (&outcome, &state.ending) {
+            outcome = Err(ending.error());
+        }
         outcome.map_err(|error| state.blame(&error))
     }
 

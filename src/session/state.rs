@@ -18,6 +18,9 @@ use crate::{Error, ErrorKind, Result};
 /// More notes than a peer has reason to send between two looks at them.
 const MAX_NOTES: usize = 1024;
 
+/// Enough to empty a failed link. A rail gives frames and up to 64 labelled writes by turns.
+const LAST_READS: usize = 256;
+
 /// What [`Guard::knock`] sends. No frame starts with it.
 pub(super) const KNOCK: u8 = 0;
 
@@ -43,6 +46,15 @@ pub enum Ending {
     Unknown(Error),
     /// Unused, or replaced by one that the peer founded. Likewise.
     Spare,
+}
+
+impl Ending {
+    pub(super) fn error(&self) -> Error {
+        match self {
+            Self::Failed(error) | Self::Unknown(error) => error.clone(),
+            Self::Spare => Error::remote("the connection was closed for lack of use"),
+        }
+    }
 }
 
 /// What the service thread last saw, for reports.
@@ -186,7 +198,7 @@ impl<'a> Guard<'a> {
     /// Gives up this epoch's links, after taking what the peer got through before they failed:
     /// it may have exited since.
     pub fn lose_links(&mut self, why: Error) {
-        for _ in 0..64 {
+        for _ in 0..LAST_READS {
             match self.try_receive() {
                 Ok(true) => {}
                 Err(Fault::Peer(error)) => return self.end(Ending::Failed(error)),
@@ -212,10 +224,7 @@ impl<'a> Guard<'a> {
         if self.ending.is_some() {
             return;
         }
-        let error = match &ending {
-            Ending::Failed(error) | Ending::Unknown(error) => error.clone(),
-            Ending::Spare => Error::remote("the connection was closed for lack of use"),
-        };
+        let error = ending.error();
         if let (Ending::Failed(_), Some(links)) = (&ending, &mut self.links) {
             let note = Note::Failed {
                 reason: format!("{:.600}", error.to_string()),

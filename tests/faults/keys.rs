@@ -24,7 +24,7 @@ fn key_file(key: &str) -> Result<String> {
     Ok(path)
 }
 
-fn keyed(site: &Site) -> Result<Launch> {
+pub fn keyed(site: &Site) -> Result<Launch> {
     Ok(site.ranks(2).env(KEY_FILE, key_file(KEY)?))
 }
 

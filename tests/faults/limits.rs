@@ -1,10 +1,12 @@
 //! Running out of descriptors, ports and memory.
 
 use anyhow::{Context, Result, ensure};
+use plugin_loader::ranks::Launch;
 
 use crate::agent::Order;
 use crate::job::{Comm, Job, mentions, seconds};
-use crate::site::{Layout, Site, run};
+use crate::keys::keyed;
+use crate::site::{Layout, run};
 use crate::stream::Sizes;
 
 const INIT: Order = Order::Init { traffic_class: -1 };
@@ -105,9 +107,9 @@ fn without_memory_new_comms_fail_and_old_ones_live_on() -> Result<()> {
 
 /// Two ranks with not a byte left on either heap, and `comms` that have carried nothing yet, each
 /// from the given rank.
-fn starved(site: &Site, comms: &[(usize, Sizes)]) -> Result<(Job, Vec<(Comm, Comm)>)> {
+fn starved(ranks: Launch, comms: &[(usize, Sizes)]) -> Result<(Job, Vec<(Comm, Comm)>)> {
     // One arena, so that no thread keeps free memory of its own.
-    let mut job = Job::start(&site.ranks(2).env("MALLOC_ARENA_MAX", "1"), 2)?;
+    let mut job = Job::start(&ranks.env("MALLOC_ARENA_MAX", "1"), 2)?;
     job.order_all(|| Order::Post {
         sends: false,
         receives: false,
@@ -130,7 +132,7 @@ const NO_MEMORY: [&str; 3] = ["ncclSystemError", "free some", "`ulimit -d` (1 Mi
 fn comms_start_their_traffic_and_recover_with_no_memory_at_all() -> Result<()> {
     run(Layout::Rails, |site| {
         let (mut job, _) = starved(
-            site,
+            site.ranks(2),
             &[(0, Sizes::Mixed), (1, Sizes::Eager), (1, Sizes::Large)],
         )?;
         job.resume()?;
@@ -146,7 +148,7 @@ fn without_memory_only_what_keeps_growing_fails() -> Result<()> {
     run(Layout::Rails, |site| {
         let mut comms = [(0, Sizes::Eager); 24];
         comms[..2].fill((1, Sizes::Tiny));
-        let (mut job, pairs) = starved(site, &comms)?;
+        let (mut job, pairs) = starved(keyed(site)?, &comms)?;
         // The receiver is late, so it must keep more messages than it can.
         let (sends, receives) = (true, false);
         job.order(0, Order::Post { sends, receives })?;
@@ -157,6 +159,10 @@ fn without_memory_only_what_keeps_growing_fails() -> Result<()> {
         pairs[2..].iter().for_each(|pair| job.excuse(pair.0));
         job.resume()?;
         mentions(&job.failure(receiver)?, &NO_MEMORY)?;
+
+        // A new connection makes do with small buffers.
+        site.reset("a", "")?;
+        job.flows()?;
 
         job.order(0, Order::RegisterAll(1))?;
         mentions(&job.failure((0, 1))?, &NO_MEMORY)?;

@@ -95,7 +95,13 @@ impl Mux {
     pub fn set_standing(&mut self, id: CommId, count: usize) {
         if let Ok(comm) = self.comms.get(id) {
             comm.standing = count;
+            self.has_standing = true;
         }
+    }
+
+    /// Whether messages may come that no caller will poll for.
+    pub fn has_standing(&self) -> bool {
+        self.has_standing
     }
 
     /// Ages requests by sampling, so that no message pays for reading the clock.
