@@ -37,7 +37,18 @@ fn build(example: &str, library: &str) -> PathBuf {
     // has no tables.
     let mut copy = Command::new(repository().join("scripts/copy-dependencies"));
     assert!(copy.arg(kit.join("target")).status().unwrap().success());
-    let output = Command::new(env!("CARGO"))
+    let mut cargo = Command::new(env!("CARGO"));
+    // Build scripts that watch what cargo tells this test about its package would run again.
+    for (name, _) in std::env::vars_os() {
+        let prefixes = ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"];
+        if prefixes
+            .iter()
+            .any(|p| name.to_string_lossy().starts_with(p))
+        {
+            cargo.env_remove(name);
+        }
+    }
+    let output = cargo
         .args(["build", "--offline", "--config"])
         .arg(repository().join(".cargo/config.toml"))
         .env("CARGO_TARGET_DIR", kit.join("target"))

@@ -37,8 +37,6 @@ fn check(arguments: &[&str]) -> Result<String> {
         .args(arguments)
         .env("NCCL_IB_HCA", "rxe0,rxe1")
         .env("RUSTNET_TRANSPORT", "rdma")
-        // As on real NICs, a notice waits for a receive completion.
-        .env("NCCL_IB_ADAPTIVE_ROUTING", "1")
         .output()?;
     let [report, errors] =
         [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
