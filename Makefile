@@ -1,5 +1,5 @@
 # make demo      build, move checked data through the plugin on loopback, and show the speed
-# make test      run the tests that need no GPU
+# make test      run the tests that need no GPU; test-rdma is the part over Soft-RoCE
 # make test-gpu  run real NCCL, PyTorch and MPI jobs over the plugin
 # make lint      check the format, lints and documentation of all code
 # make install   build for this machine, and install under DESTDIR and PREFIX (/usr/local)
@@ -99,6 +99,6 @@ wheel: portable
 deb: portable
 	$(ZIG_CC) packaging/deb "$(PORTABLE)" $(ARCH) dist
 
-# Tries each way of installing, in a temporary directory.
+# Tries each way of installing, in a temporary directory. The git URL gives the last commit.
 test-install: dist
 	tests/install "$(PORTABLE)"

@@ -51,6 +51,7 @@ fn build(example: &str, library: &str) -> PathBuf {
     let output = cargo
         .args(["build", "--offline", "--config"])
         .arg(repository().join(".cargo/config.toml"))
+        .args(["--config", "profile.dev.debug=false"])
         .env("CARGO_TARGET_DIR", kit.join("target"))
         .current_dir(to)
         .output()

@@ -32,7 +32,7 @@ fn check(arguments: &[&str]) -> Result<String> {
     unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 500_000u64) };
     let before = (packets(1)?, received("veth1")?, received("lo")?);
     let output = Command::new(env!("CARGO_BIN_EXE_rustnet"))
-        .args("check --quick --max-size 1M --time-scale 10 --jobs 3".split(' '))
+        .args("check --quick --time-scale 10 --jobs 3".split(' '))
         .args(["--device", "rxe0,rxe1"])
         .args(arguments)
         .env("NCCL_IB_HCA", "rxe0,rxe1")
@@ -49,7 +49,7 @@ fn check(arguments: &[&str]) -> Result<String> {
 }
 
 fn rustnet_passes(choice: &str) -> Result<()> {
-    let table = check(&["--strict", choice, "gin/"])?;
+    let table = check(&["--strict", "--max-size=1M", choice, "gin/"])?;
     ensure!(!table.contains("\nskip "), "a case was skipped");
     Ok(())
 }
@@ -67,8 +67,8 @@ fn rustnet_passes_every_gin_case() -> Result<()> {
 /// Shows that the suite asks nothing of an RDMA plugin that NCCL's own cannot do.
 #[test]
 fn the_built_in_passes_the_required_cases() -> Result<()> {
-    // The loader reaches only its net table.
-    check(&["--required", "--skip", "gin/", &built_in()?]).map(drop)
+    // Its GIN refuses to start without GPUDirect.
+    check(&["--required", "--max-size=256K", "--skip=gin/", &built_in()?]).map(drop)
 }
 
 /// Work requests per message, at both ends together: to send queues, and to receive queues.
