@@ -1,11 +1,12 @@
 //! Workers that move the bytes of lanes, on cores that nothing else needs.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use crate::protocol::lane::Step;
 use crate::session::{Lane, Place};
 use crate::settings::Settings;
 use crate::sys::cpu::Cores;
@@ -49,12 +50,12 @@ impl Pool {
     }
 
     /// How many lanes a session should send on: one for each worker of a rank, since receiving
-    /// costs three times what sending does. Ranks with few borrow each other's. There are never so
-    /// few lanes that one slow flow sets the pace.
+    /// costs three times what sending does. There are some to spare for callers that help, and
+    /// never so few that one slow flow sets the pace.
     pub fn lanes(&self, ranks: usize) -> usize {
         match self.size(ranks) {
             0 => 3,
-            workers => self.share(ranks).clamp(workers.clamp(2, 4), 7),
+            _ => self.share(ranks).clamp(4, 7),
         }
     }
 
@@ -129,17 +130,20 @@ pub struct Worker {
     mail: Mutex<Vec<Mail>>,
     has_mail: AtomicBool,
     asleep: AtomicBool,
+    /// A hint: the address of the lane that it is moving, or 0.
+    serving: AtomicUsize,
 }
 
 impl Worker {
     fn start() -> Option<(Arc<Self>, JoinHandle<()>)> {
-        let (load, mail, has_mail, asleep) = Default::default();
+        let (load, mail, has_mail, asleep, serving) = Default::default();
         let worker = Arc::new(Self {
             poller: Poller::new().ok()?,
             load,
             mail,
             has_mail,
             asleep,
+            serving,
         });
         let own = Arc::clone(&worker);
         Some((
@@ -154,6 +158,30 @@ impl Worker {
 
     pub fn call(&self, lane: &Arc<Lane>) {
         self.post(Mail::Look(Arc::clone(lane)));
+    }
+
+    pub fn is_busy_besides(&self, lane: &Arc<Lane>) -> bool {
+        ![0, Arc::as_ptr(lane).addr()].contains(&self.serving.load(Ordering::Relaxed))
+    }
+
+    /// Takes a step on each of the `active` lanes, and drops those that have nothing more to move.
+    fn serve(&self, active: &mut Vec<Arc<Lane>>) {
+        if active.is_empty() {
+            return;
+        }
+        let mut moved = false;
+        // A lane that a caller holds is kept: news of it may have come just after its look.
+        active.retain(|lane| {
+            self.serving
+                .store(Arc::as_ptr(lane).addr(), Ordering::Relaxed);
+            let step = lane.step_if_free();
+            moved |= step.is_some_and(Step::moved);
+            step.is_none_or(Step::moved)
+        });
+        self.serving.store(0, Ordering::Relaxed);
+        if !moved && !active.is_empty() {
+            std::thread::yield_now();
+        }
     }
 
     fn post(&self, mail: Mail) {
@@ -193,7 +221,7 @@ impl Worker {
                     Mail::Stop => return,
                 }
             }
-            active.retain(|lane| lane.step().moved());
+            self.serve(&mut active);
 
             let mut timeout = Some(Duration::ZERO);
             if !active.is_empty() {

@@ -1,7 +1,9 @@
-//! A lane of a session, and whoever moves its bytes: a worker, or else the session's callers.
+//! A lane of a session. Whichever thread holds its lock moves its bytes.
 
-use std::sync::Arc;
+mod schedule;
+
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, MutexGuard};
 
 use super::{Guard, Session};
 use crate::progress::Worker;
@@ -14,10 +16,6 @@ use crate::{Error, Result};
 
 /// Lanes of one session in each direction.
 pub const MAX_LANES: usize = 16;
-/// The most steps on one lane in one round.
-const STEPS: usize = 16;
-/// A caller reads a lane that has been quiet only once in this many rounds.
-const QUIET_ROUNDS: u8 = 16;
 
 const IDLE: u8 = 0;
 const CALLED: u8 = 1;
@@ -27,6 +25,9 @@ enum Direction {
     Out(Outgoing),
     In(Incoming),
 }
+
+/// `None` once closed.
+type Open = Option<(Box<dyn Link>, Direction)>;
 
 /// Which of its session's lanes one is.
 #[derive(Clone, Copy)]
@@ -39,8 +40,7 @@ pub struct Lane {
     session: Arc<Session>,
     pub place: Place,
     pub(super) worker: Option<Arc<Worker>>,
-    /// `None` once closed.
-    open: Lock<Option<(Box<dyn Link>, Direction)>>,
+    open: Lock<Open>,
     // These change only under the session's lock.
     retired: AtomicBool,
     activity: AtomicU8,
@@ -101,15 +101,24 @@ impl Lane {
     }
 
     /// Moves some bytes. The session must not be locked.
-    pub fn step(&self) -> Step {
-        contain(|| self.try_step()).unwrap_or_else(|error| {
+    fn step(&self) -> Step {
+        self.step_with(self.open.lock())
+    }
+
+    /// Likewise, unless another thread is using the lane.
+    pub fn step_if_free(&self) -> Option<Step> {
+        self.open.lock_if_free().map(|open| self.step_with(open))
+    }
+
+    fn step_with(&self, mut open: MutexGuard<'_, Open>) -> Step {
+        // The lock goes first, since ending the session closes this lane.
+        contain(move || self.try_step(&mut open)).unwrap_or_else(|error| {
             self.session.abort(error);
             Step::Idle
         })
     }
 
-    fn try_step(&self) -> Step {
-        let mut open = self.open.lock();
+    fn try_step(&self, open: &mut Open) -> Step {
         let Some((link, direction)) = open.as_mut().filter(|_| !self.is_retired()) else {
             return Step::Idle;
         };
@@ -181,81 +190,5 @@ impl Sink for &Lane {
             state.transmit();
         }
         Ok(())
-    }
-}
-
-impl<'a> Guard<'a> {
-    /// Calls a lane for each piece that waits, and wakes its worker unless it is the one `asking`.
-    ///
-    /// Lanes take turns, or the quickest to send would swamp its far end. After a lull the lowest
-    /// come first, so that light traffic keeps few threads awake.
-    pub(super) fn call_lanes(&mut self, asking: Option<&Lane>) {
-        let Some(cut) = self.cut else { return };
-        let pieces = self.mux.pieces_waiting(cut);
-        let doing = |activity| {
-            self.lanes.iter().filter(move |lane| {
-                lane.place.outgoing
-                    && lane.worker.is_some()
-                    && lane.activity.load(Relaxed) == activity
-            })
-        };
-        let lull = self.mux.turns().start;
-        for _ in doing(CALLED).count()..pieces {
-            let Some(lane) = doing(IDLE).min_by_key(|lane| lane.turn.load(Relaxed).max(lull))
-            else {
-                return;
-            };
-            lane.activity.store(CALLED, Relaxed);
-            if let Some(worker) = &lane.worker
-                && !asking.is_some_and(|asking| std::ptr::eq(asking, &**lane))
-            {
-                worker.call(lane);
-            }
-        }
-    }
-
-    /// Moves the lanes that have no worker, with the lock released meanwhile. Unless `thorough`,
-    /// it passes over those that are unlikely to have anything.
-    pub(super) fn drive_own_lanes(mut self, thorough: bool) -> Self {
-        let session = self.session;
-        self.rounds = self.rounds.wrapping_add(1);
-        for index in 0..self.lanes.len() {
-            let Some(lane) = self.lanes.get(index).filter(|lane| lane.worker.is_none()) else {
-                continue;
-            };
-            let due = if lane.place.outgoing {
-                lane.is_busy() || self.mux.lane_work() > 0
-            } else {
-                let lively = lane.place.number == 0 || lane.quiet.load(Relaxed) < QUIET_ROUNDS;
-                self.mux.expects_pieces()
-                    && (lively
-                        || self.rounds as u8 % QUIET_ROUNDS == lane.place.number % QUIET_ROUNDS)
-            };
-            if !(due || thorough) {
-                continue;
-            }
-            let lane = Arc::clone(lane);
-            drop(self);
-            let mut moved = 0;
-            while moved < STEPS {
-                let step = lane.step();
-                moved += usize::from(step.moved());
-                // The caller may be waiting for just that piece.
-                if step != Step::Moved && !(thorough && step == Step::Landed) {
-                    break;
-                }
-            }
-            lane.quiet.store(
-                if moved > 0 {
-                    0
-                } else {
-                    lane.quiet.load(Relaxed).saturating_add(1)
-                },
-                Relaxed,
-            );
-            self = session.lock();
-            self.lanes_moved |= moved > 0;
-        }
-        self
     }
 }

@@ -117,7 +117,7 @@ impl Session {
         let received = state.mux.totals().messages_received;
         if pending(&outcome) {
             state.transmit();
-            state = state.drive_own_lanes(false);
+            state = state.drive_own_lanes(false).help_workers();
             outcome = collect(&mut state.mux);
         }
         // With other requests open another poll is due, and replies can wait for company. Nor

@@ -102,6 +102,8 @@ pub struct State {
     pub(super) summon: bool,
     pub(super) writes_open: bool,
     pub(super) rounds: u32,
+    /// The lane that a caller last offered to help.
+    pub(super) helped: usize,
     /// A lane without a worker has moved bytes since the driver last looked.
     pub(super) lanes_moved: bool,
 }

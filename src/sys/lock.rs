@@ -50,14 +50,15 @@ impl<T> Lock<T> {
         guard
     }
 
+    /// Like [`Self::try_lock`], but gives way to a thread that is waiting.
+    #[inline]
+    pub fn lock_if_free(&self) -> Option<MutexGuard<'_, T>> {
+        (self.waiting.load(Relaxed) == 0).then(|| self.try_lock())?
+    }
+
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        if self.waiting.load(Relaxed) == 0
-            && let Some(guard) = self.try_lock()
-        {
-            return guard;
-        }
-        self.queue()
+        self.lock_if_free().unwrap_or_else(|| self.queue())
     }
 
     #[cold]

@@ -19,11 +19,10 @@ fn busy_lanes(site: &Site) -> Result<Vec<String>> {
 
 /// Starts a job in which `a` sends on several lanes, and waits until all are busy.
 fn all_lanes_busy(site: &Site, congestion: &str) -> Result<Job> {
-    let launch = (site.ranks(2).env("NCCL_SOCKET_IFNAME", "eth0"))
-        .env("RUSTNET_CONGESTION", congestion)
-        .rank_env(0, "RUSTNET_CORES", "5");
+    let launch =
+        (site.ranks(2).env("NCCL_SOCKET_IFNAME", "eth0")).env("RUSTNET_CONGESTION", congestion);
     let mut job = Job::flowing(&launch, Sizes::Large)?;
-    job.until("three busy lanes", |_| Ok(busy_lanes(site)?.len() == 3))?;
+    job.until("four busy lanes", |_| Ok(busy_lanes(site)?.len() == 4))?;
     Ok(job)
 }
 
@@ -55,7 +54,7 @@ fn lanes_leave_bbr_and_nothing_else_until_packets_are_lost() -> Result<()> {
 fn the_hosts_congestion_control_can_be_kept() -> Result<()> {
     run(Layout::Rails, |site| {
         let mut job = all_lanes_busy(site, " Host")?;
-        ensure!(busy_lanes(site)? == vec![default_congestion(site)?; 3]);
+        ensure!(busy_lanes(site)? == vec![default_congestion(site)?; 4]);
         job.drain()
     })
 }
