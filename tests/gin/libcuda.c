@@ -27,7 +27,7 @@ struct event { struct stream *stream; uint64_t after; };
 
 /* For tests to read and set. */
 _Atomic int stand_in_uploads, stand_in_allocations, stand_in_held, stand_in_broken;
-_Atomic int stand_in_contexts, stand_in_exclusive;
+_Atomic int stand_in_stores, stand_in_contexts, stand_in_exclusive;
 
 static struct { char *start; size_t len; } pinned[64];
 static _Thread_local int depth, capture_mode;
@@ -84,8 +84,6 @@ int cuMemcpy2DAsync_v2(const struct rows *rows, struct stream *stream) {
     struct side from = rows->from, to = rows->to;
     RULE(from.kind == 1 && to.kind == 2 && !(from.x | from.y | to.x | to.y));
     RULE(rows->height > 1 && rows->width > 0 && from.pitch >= rows->width && to.pitch >= rows->width);
-    size_t len = rows->width * rows->height;
-    RULE((len != 4 && len != 8) || to.device % len != 0); /* A word would be torn. */
     stand_in_uploads++;
     for (size_t row = 0; row < rows->height; row++, from.host += from.pitch, to.device += to.pitch)
         start(stream, (struct copy){(void *)(to.device ^ GPU), from.host, rows->width}, from.host, to.device);
@@ -94,6 +92,7 @@ int cuMemcpy2DAsync_v2(const struct rows *rows, struct stream *stream) {
 
 static int store(struct stream *stream, uint64_t to, size_t len, uint64_t value, unsigned flags) {
     RULE(to % len == 0 && flags == 0 && stream->started > 0);
+    stand_in_stores++;
     stand_in_uploads++;
     return start(stream, (struct copy){(void *)(to ^ GPU), NULL, len, value}, NULL, to);
 }

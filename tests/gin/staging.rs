@@ -196,6 +196,21 @@ fn a_payload_that_looks_like_an_unfilled_block_arrives_too() -> Result<()> {
 }
 
 #[test]
+fn aligned_words_are_stored_in_one_piece() -> Result<()> {
+    ranks::enter(|rank| {
+        let group = gpu::join(rank)?;
+        let (source, target) = (group.window(8, 0)?, gpu::window(&group, 32, 0)?);
+        for (at, len, stores) in [(4, 4, 1), (8, 8, 2), (20, 8, 2)] {
+            source.buffer.fill(..len, at as u64);
+            group.finish([group.put((0, 0), (&source, 0), (&target, at), len, None)?])?;
+            ensure!(control("stores")?.load(SeqCst) == stores);
+        }
+        group.deregister(target)?.verify(8..16, 8)
+    });
+    gpu::run(Launch::this_test(1))
+}
+
+#[test]
 fn deregistration_waits_for_copies() -> Result<()> {
     ranks::enter(|rank| {
         let group = gpu::join(rank)?;
