@@ -77,8 +77,8 @@ impl Tcp {
                 Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {}
                 bound => bound?,
             }
-            // Choosing the port at `connect` lets one port serve many peers.
-            link::set_option(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)?;
+            // Choosing the port at `connect` lets one port serve many peers. Emulators lack this.
+            let _ = link::set_option(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
             socket.bind(&(*address).into())
         };
         bind().map_err(|cause| {
