@@ -36,7 +36,7 @@ static HEAP: Mutex<Heap> = Mutex::new(Heap::empty());
 /// ```
 pub struct Allocator;
 
-#[cfg(all(feature = "export", not(test)))]
+#[cfg(all(own_allocator, not(test)))]
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
 
