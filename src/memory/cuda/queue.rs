@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
-use std::ffi::c_int;
 use std::time::{Duration, Instant};
 use std::{mem, ptr, thread};
 
@@ -82,33 +81,35 @@ impl Queue {
     /// As for [`Self::download`]. The pinned bytes may be overwritten.
     pub unsafe fn upload(&mut self, pinned: usize, gpu: usize, len: usize) -> Result<Ticket> {
         let (driver, stream) = (self.gpu.driver, self.stream);
+        let writes = (driver.cuStreamWriteValue32_v2).zip(driver.cuStreamWriteValue64_v2);
         let on_copy_engine = mem::replace(&mut self.on_copy_engine, len > 1);
+        let is_word = matches!(len, 4 | 8) && gpu.is_multiple_of(len);
+        if let Some((write32, write64)) = writes.filter(|_| is_word) {
+            let mut word = [0; 8];
+            // SAFETY: the caller vouches for the ranges.
+            return unsafe {
+                ptr::copy_nonoverlapping(pinned as *const u8, word.as_mut_ptr(), len);
+                let word = u64::from_le_bytes(word);
+                // Stream writes wait for time slices too, until the stream has used a copy engine.
+                if !on_copy_engine {
+                    self.download(gpu, pinned, len)?;
+                }
+                self.start(len, || {
+                    let code = match len {
+                        4 => write32(stream, gpu as u64, word as u32, 0),
+                        _ => write64(stream, gpu as u64, word, 0),
+                    };
+                    driver.check("cuStreamWriteValue", code)
+                })
+            };
+        }
         // SAFETY: the caller vouches for the ranges.
         self.start(len, || unsafe {
             let rows = |skip, width| {
                 let rows = Rows::two(pinned + skip, gpu + skip, width);
                 call!(driver, cuMemcpy2DAsync_v2(&rows, stream))
             };
-            let store = |store: &dyn Fn(u64) -> c_int| {
-                let mut word = [0; 8];
-                ptr::copy_nonoverlapping(pinned as *const u8, word.as_mut_ptr(), len);
-                // Stores wait for time slices too, until their stream has used a copy engine.
-                if !on_copy_engine {
-                    call!(
-                        driver,
-                        cuMemcpyDtoHAsync_v2(pinned as *mut _, gpu as u64, len, stream)
-                    )?;
-                }
-                driver.check("cuStreamWriteValue", store(u64::from_le_bytes(word)))
-            };
-            let stores = (driver.cuStreamWriteValue32_v2).zip(driver.cuStreamWriteValue64_v2);
-            match (len, stores) {
-                (4, Some((write, _))) if gpu.is_multiple_of(4) => {
-                    store(&|word| write(stream, gpu as u64, word as u32, 0))
-                }
-                (8, Some((_, write))) if gpu.is_multiple_of(8) => {
-                    store(&|word| write(stream, gpu as u64, word, 0))
-                }
+            match (len, writes) {
                 (2..SHORT_UPLOAD, Some(_)) if len.is_multiple_of(2) => rows(0, len / 2),
                 (2..SHORT_UPLOAD, Some(_)) => rows(0, len / 2).and_then(|()| rows(len - 2, 1)),
                 _ => call!(
