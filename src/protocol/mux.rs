@@ -158,17 +158,10 @@ impl Mux {
 
     fn arrived(&mut self, label: u32, size: usize) -> Result<()> {
         let (id, buffer) = Piece::unlabel(label);
-        let comm = self.comms.get(id)?;
-        let outcome = match &mut comm.role {
-            _ if comm.error.is_some() => return Ok(()),
+        self.deliver(id, |role, common| match role {
             Role::Send(_) => Err(violation("it wrote to a comm that it receives on")),
-            Role::Receive(receiver) => receiver.arrived(buffer, size, &mut self.common),
-        };
-        comm.wake();
-        if let Err(error) = outcome {
-            self.fail(id, error);
-        }
-        Ok(())
+            Role::Receive(receiver) => receiver.arrived(buffer, size, common),
+        })
     }
 
     fn handle_all(&mut self, inbox: &mut Inbox) -> Result<()> {
@@ -232,14 +225,23 @@ impl Mux {
             | Frame::Done { comm, .. }
             | Frame::Placed { comm, .. } => comm,
         };
+        self.deliver(id, |role, common| match role {
+            Role::Send(sender) => sender.handle(frame, common),
+            Role::Receive(receiver) => receiver.handle(frame, common),
+        })
+    }
+
+    /// Has a comm `act` on what the peer sent, unless it has failed. An error fails only the comm.
+    fn deliver(
+        &mut self,
+        id: CommId,
+        act: impl FnOnce(&mut Role, &mut Common) -> Result<()>,
+    ) -> Result<()> {
         let comm = self.comms.get(id)?;
         if comm.error.is_some() {
             return Ok(());
         }
-        let outcome = match &mut comm.role {
-            Role::Send(sender) => sender.handle(frame, common),
-            Role::Receive(receiver) => receiver.handle(frame, common),
-        };
+        let outcome = act(&mut comm.role, &mut self.common);
         comm.wake();
         if let Err(error) = outcome {
             self.fail(id, error);
