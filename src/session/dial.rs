@@ -8,7 +8,7 @@ use super::{Session, Tools};
 use crate::protocol::handshake::{Handshake, Progress, Purpose, Reply, Request, Verdict};
 use crate::protocol::liveness::{Liveness, SILENCE};
 use crate::sys::{self, Interest};
-use crate::transport::Link;
+use crate::transport::{Link, Transport};
 use crate::{Error, ErrorKind, Result};
 
 /// A connection that the peer's kernel has not taken by then is made anew, from another port:
@@ -53,9 +53,14 @@ impl Attempt {
         tools: &Tools,
         now: Instant,
     ) -> Result<Self> {
-        let bulk = for_lane && session.directory.settings.own_congestion;
         let options = session.link_options();
-        let mut link = (tools.tcp).link_to(route.remote, route.local, bulk, &options)?;
+        let mut link = match route.local {
+            Some(local) => tools.tcp.link(local, &options),
+            None => tools.tcp.routed_link(route.remote, &options),
+        }?;
+        if for_lane && session.directory.settings.own_congestion {
+            tools.tcp.shun_bbr(&*link);
+        }
         if session.lock().small_packets {
             tools.tcp.use_small_packets(&*link);
         }

@@ -30,7 +30,8 @@ pub struct TcpLink {
     socket: Fd<Socket>,
     splicer: Splicer,
     carries_pieces: bool,
-    shuns_bbr: bool,
+    /// The host's choice is BBR, and this link has not been put back on it.
+    owes_bbr: bool,
     /// When the kernel was first seen retrying.
     retrying_since: Option<Instant>,
     /// The last measure of its pace, and when that was taken.
@@ -40,18 +41,13 @@ pub struct TcpLink {
 impl TcpLink {
     pub fn new(socket: Fd<Socket>, pipes: Pipes) -> Self {
         Self {
+            owes_bbr: congestion::is_bbr(&socket),
             socket,
             splicer: Splicer::new(pipes),
             carries_pieces: false,
-            shuns_bbr: false,
             retrying_since: None,
             pace: None,
         }
-    }
-
-    /// Before it connects. [`Link::pace`] then keeps the choice under review.
-    pub fn choose_congestion(&mut self) {
-        self.shuns_bbr = congestion::shun_bbr((&*self.socket).into());
     }
 }
 
@@ -195,7 +191,7 @@ impl Link for TcpLink {
             return pace;
         }
         let info = info(self.socket.as_fd());
-        self.shuns_bbr = self.shuns_bbr && !congestion::restore_bbr((&*self.socket).into(), &info);
+        self.owes_bbr = self.owes_bbr && !congestion::restore_bbr(&self.socket, &info);
         let window = u64::from(info.tcpi_snd_cwnd) * u64::from(info.tcpi_snd_mss);
         // A kernel that reports no round trip gives no reason to hold back.
         let pace = (window * 1000).checked_div(info.tcpi_rtt.into());

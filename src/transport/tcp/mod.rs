@@ -51,43 +51,9 @@ impl Tcp {
         }
     }
 
-    /// A link towards `peer` that leaves by `device`, or else by whichever the kernel's routes
-    /// choose. One for `bulk` may choose its own congestion control.
-    pub fn link_to(
-        &self,
-        peer: SocketAddr,
-        device: Option<usize>,
-        bulk: bool,
-        options: &LinkOptions,
-    ) -> Result<Box<dyn Link>> {
-        let socket = device.map_or_else(|| open(peer), |device| self.bound(device))?;
-        let mut link = self.adopt(socket, peer, options)?;
-        if bulk {
-            link.choose_congestion();
-        }
-        Ok(link)
-    }
-
-    fn bound(&self, device: usize) -> Result<Fd<Socket>> {
-        let Interface { name, address, .. } = &self.interfaces[device];
-        let socket = open(*address)?;
-        let bind = || {
-            match socket.bind_device(Some(name.as_bytes())) {
-                // Before Linux 5.7 this takes a privilege. The source address then has to do.
-                Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {}
-                bound => bound?,
-            }
-            // Choosing the port at `connect` lets one port serve many peers. Emulators lack this.
-            let _ = link::set_option(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
-            socket.bind(&(*address).into())
-        };
-        bind().map_err(|cause| {
-            Error::os(
-                format_args!("cannot bind to {} of {name}", address.ip()),
-                cause,
-            )
-        })?;
-        Ok(socket)
+    /// A link towards `peer` that leaves by whichever device the kernel's routes choose.
+    pub fn routed_link(&self, peer: SocketAddr, options: &LinkOptions) -> Result<Box<dyn Link>> {
+        self.adopt(open(peer)?, peer, options)
     }
 
     fn adopt(
@@ -95,7 +61,7 @@ impl Tcp {
         socket: Fd<Socket>,
         family: SocketAddr,
         options: &LinkOptions,
-    ) -> Result<Box<TcpLink>> {
+    ) -> Result<Box<dyn Link>> {
         let prepare = || {
             socket.set_tcp_nodelay(true)?;
             socket.set_tcp_keepalive(&self.keepalive)?;
@@ -159,7 +125,6 @@ impl Tcp {
             Ok(socket) => Ok(self
                 .adopt(socket, listener.address, &LinkOptions::default())
                 .ok()
-                .map(|link| link as _)
                 .zip(from)),
             Err(cause)
                 if matches!(
@@ -198,6 +163,13 @@ impl Tcp {
         Duration::from_micros(seen.filter(|&time| time != u32::MAX).unwrap_or(0).into())
     }
 
+    /// Takes a lane that is not yet connected off BBR, until [`Link::pace`] finds that BBR suits it.
+    pub fn shun_bbr(&self, link: &dyn Link) {
+        if let Some(fd) = link.descriptor() {
+            congestion::shun_bbr(&SockRef::from(&fd));
+        }
+    }
+
     /// Makes both ends of a link that is not yet connected send packets that fit any path.
     pub fn use_small_packets(&self, link: &dyn Link) {
         if let Some(fd) = link.descriptor() {
@@ -216,12 +188,25 @@ impl Transport for Tcp {
     }
 
     fn link(&self, device: usize, options: &LinkOptions) -> Result<Box<dyn Link>> {
-        self.link_to(
-            self.interfaces[device].address,
-            Some(device),
-            false,
-            options,
-        )
+        let Interface { name, address, .. } = &self.interfaces[device];
+        let socket = open(*address)?;
+        let bind = || {
+            match socket.bind_device(Some(name.as_bytes())) {
+                // Before Linux 5.7 this takes a privilege. The source address then has to do.
+                Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {}
+                bound => bound?,
+            }
+            // Choosing the port at `connect` lets one port serve many peers. Emulators lack this.
+            let _ = link::set_option(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
+            socket.bind(&(*address).into())
+        };
+        bind().map_err(|cause| {
+            Error::os(
+                format_args!("cannot bind to {} of {name}", address.ip()),
+                cause,
+            )
+        })?;
+        self.adopt(socket, *address, options)
     }
 }
 
