@@ -31,7 +31,7 @@ impl Region {
         fabric: Option<&Arc<dyn Transport>>,
         devices: &[usize],
     ) -> Result<Arc<Self>> {
-        heap::afford(size_of::<Self>())?;
+        heap::afford_registration()?;
         let count = fabric.map_or(0, |fabric| fabric.devices().len());
         let mut registrations: Box<[Slot]> = (0..count).map(|_| Slot::new()).collect();
         if let Some(fabric) = fabric.filter(|_| memory.len > 0) {

@@ -123,7 +123,15 @@ pub fn check_plenty() -> Result<()> {
 
 /// To be asked before something that a comm holds grows to about `bytes`.
 pub fn afford(bytes: usize) -> Result<()> {
-    let quarters = if bytes <= MODEST { 3 } else { 2 };
+    check_reserve(if bytes <= MODEST { 3 } else { 2 })
+}
+
+/// To be asked before a registration. These stop first, so that comms still have room to grow.
+pub fn afford_registration() -> Result<()> {
+    check_reserve(1)
+}
+
+fn check_reserve(quarters: usize) -> Result<()> {
     if lock(&HEAP).used() < RESERVE / 4 * quarters {
         return Ok(());
     }
