@@ -62,6 +62,9 @@ static void spawn(void *(*body)(void *), void *argument) {
   pthread_detach(thread);
 }
 
+/* This thread runs none of the plugin's code, so it survives unloading however late it starts. */
+static void spawn_sleeper(void) { spawn((void *(*)(void *))pause, NULL); }
+
 static void *doze(void *microseconds) {
   for (;;) usleep((size_t)microseconds);
   return NULL;
@@ -84,7 +87,7 @@ static ncclResult_t init(void **context, uint64_t id, ncclNetCommConfig_t *confi
     return ncclInternalError;
   }
   if (FAULT("init-only-once") && generation) return ncclInternalError;
-  if (FAULT("thread-outlives-unload")) spawn(doze, (void *)60000000);
+  if (FAULT("thread-outlives-unload")) spawn_sleeper();
   if (FAULT("busy-thread")) spawn(doze, (void *)10);
   if (FAULT("exit-handler-in-child")) atexit(hang_up);
   *context = calloc(1, sizeof(int));
@@ -152,7 +155,7 @@ static comm *new_comm(int fd, int sends) {
   self->fd = last_socket = fd;
   self->sends = sends;
   self->generation = generation;
-  if (FAULT("thread-per-comm")) spawn(doze, (void *)60000000);
+  if (FAULT("thread-per-comm")) spawn_sleeper();
   return self;
 }
 

@@ -27,6 +27,7 @@ const FAULTS: &[(&str, &str, &str)] = &[
     ("finalize-ends-all", "init/overlapping", "test returned ncclInternalError"),
     ("init-only-once", "init/overlapping", "init returned ncclInternalError"),
     ("thread-outlives-unload", "init/reload", "a thread outlived the library"),
+    ("busy-thread", "init/reload", "no thread outlives the library|a thread outlived the library"),
     ("finalize-needs-context", "init/failed", "while in finalize after a failed init"),
     ("setting-as-format", "init/failed", "while in init, with % signs"),
     ("hidden-warning", "init/no-device", "would hide the warning"),

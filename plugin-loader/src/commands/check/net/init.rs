@@ -168,7 +168,11 @@ fn reload(trial: &Trial) -> Result<()> {
         }
         flow::finish_all(&mut flows)?;
         drop(flows);
-        drop((pairs, contexts, plugin));
+        drop((pairs, contexts));
+        // A thread that wakes in unmapped code ends the process, and this is all that is known.
+        let unloading = "unloading: check that no thread outlives the library";
+        trial.rank.doing(unloading);
+        drop(plugin);
         // SAFETY: all zeros is a valid `Dl_info`, and `dladdr` takes any address.
         if unsafe { libc::dladdr(inside.cast(), &mut mem::zeroed()) } != 0 {
             trial.note("the library stays in memory when it is closed");
