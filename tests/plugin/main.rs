@@ -2,6 +2,8 @@
 //! logs, counters and diagnosis.
 
 mod arguments;
+#[path = "../support/cost.rs"]
+mod cost;
 mod counters;
 mod devices;
 mod doctor;

@@ -1,38 +1,11 @@
 //! What messages cost the calling thread, and the class that they carry.
 
-use std::cell::Cell;
-use std::ffi::c_void;
-
 use plugin_loader::net::Config;
 use plugin_loader::ranks::{self, Launch};
 use plugin_loader::{Buffer, Plugin, Source};
 
+use crate::cost::{SystemCalls, allocations};
 use crate::transfer::transfer;
-
-thread_local! {
-    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
-}
-
-/// Takes the place of one of glibc's allocators, for every library of this process.
-macro_rules! count {
-    ($($name:ident = $real:ident($($argument:ident: $type:ty),*);)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($argument: $type),*) -> *mut c_void {
-            unsafe extern "C" {
-                fn $real($($argument: $type),*) -> *mut c_void;
-            }
-            ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-            // SAFETY: it is the function that the caller meant.
-            unsafe { $real($($argument),*) }
-        }
-    )*};
-}
-
-count! {
-    malloc = __libc_malloc(size: usize);
-    calloc = __libc_calloc(count: usize, size: usize);
-    realloc = __libc_realloc(block: *mut c_void, size: usize);
-}
 
 #[test]
 fn sending_receiving_and_testing_allocate_nothing() {
@@ -40,17 +13,17 @@ fn sending_receiving_and_testing_allocate_nothing() {
         let context = crate::plugin()?.init()?;
         let pair = context.pair(0, 0)?;
         let (from, to) = (Buffer::new(1 << 20)?, Buffer::new(1 << 20)?);
-        let before = ALLOCATIONS.get();
+        let before = allocations();
         let source = pair.0.register(&from)?;
-        assert!(ALLOCATIONS.get() > before, "the plugin's are not counted");
+        assert!(allocations() > before, "the plugin's are not counted");
         let target = pair.1.register(&to)?;
         let round = || {
             let lens = [0, 8, 4096, 65536, 200_000, 1 << 20].repeat(20);
-            let before = ALLOCATIONS.get();
+            let before = allocations();
             for len in lens {
                 transfer(&pair, source.span(..len), target.span(..), || Ok(()))?;
             }
-            anyhow::Ok(ALLOCATIONS.get() - before)
+            anyhow::Ok(allocations() - before)
         };
         // Buffers and streams are made on first use, which depends on timing.
         (0..10).map(|_| round()).collect::<Result<Vec<_>, _>>()
@@ -60,6 +33,30 @@ fn sending_receiving_and_testing_allocate_nothing() {
         let launch = launch.env("RUSTNET_TRANSPORT", "tcp");
         let rounds: Vec<usize> = launch.run().unwrap().remove(0);
         assert!(rounds.contains(&0), "{cores} cores: {rounds:?}");
+    }
+}
+
+#[test]
+fn a_small_message_takes_one_system_call_each_way() {
+    ranks::enter(|_| {
+        let pair = crate::plugin()?.init()?.pair(0, 0)?;
+        let (from, to) = (Buffer::new(4096)?, Buffer::new(4096)?);
+        let (source, target) = (pair.0.register(&from)?, pair.1.register(&to)?);
+        let calls = SystemCalls::watch()?;
+        let message = |len| {
+            transfer(&pair, source.span(..len), target.span(..), || Ok(()))?;
+            anyhow::Ok(calls.take())
+        };
+        let lens = [8, 4096].repeat(100).into_iter();
+        lens.map(message).collect::<Result<Vec<_>, _>>()
+    });
+    let launch = Launch::this_test(1).env("RUSTNET_TRANSPORT", "tcp");
+    let messages: Vec<Vec<i64>> = launch.run().unwrap().remove(0);
+    // Others have an acknowledgement or a tick of the service thread to deal with.
+    let plain = |calls: &&Vec<i64>| **calls == [libc::SYS_sendto, libc::SYS_recvfrom];
+    for size in 0..2 {
+        let plain = messages.iter().skip(size).step_by(2).filter(plain).count();
+        assert!(plain >= 25, "system calls: {messages:?}");
     }
 }
 

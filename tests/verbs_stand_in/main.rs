@@ -3,10 +3,13 @@
 mod addressing;
 #[path = "../support/cc.rs"]
 mod cc;
+#[path = "../support/cost.rs"]
+mod cost;
 mod doctor;
 mod gpu;
 mod host;
 mod memory;
 mod recovery;
+mod traffic;
 #[path = "../support/transfer.rs"]
 mod transfer;
