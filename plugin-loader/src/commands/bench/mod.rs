@@ -166,7 +166,9 @@ fn race(
             samples[index].push(pairs[index].run(turn, world).context(what)?);
         }
         let speed = |index: usize| report::median(samples[index].iter().map(Sample::rate));
-        let leaders = plan.columns().into_iter().flat_map(|(_, members)| {
+        let leaders = plan.columns().into_iter().flat_map(|(_, mut members)| {
+            // Against one that has left the race, the last in a column could be dropped too.
+            members.retain(|index| field.contains(index));
             let best = members.iter().map(|&i| speed(i)).fold(0.0, f64::max);
             let close = move |&index: &usize| speed(index) >= CUT_OFF * best;
             members.into_iter().filter(close)

@@ -109,7 +109,9 @@ fn swap(rank: &Rank, offer: Offer) -> Result<Offer> {
 fn take_turns(rank: &Rank, run: impl Fn(Turn) -> Result<Sample>) -> Result<()> {
     rank.send(PARENT, ())?;
     while let Some(turn) = rank.recv(PARENT)? {
-        rank.send(PARENT, run(turn)?)?;
+        // Said before the comms close, so that it comes before the error that the peer then gets.
+        let sample = run(turn).unwrap_or_else(|error| rank.fail(&error));
+        rank.send(PARENT, sample)?;
     }
     Ok(())
 }
