@@ -32,6 +32,7 @@ struct comm {
   int fd, sends, greeted, generation, *listener_open;
   unsigned posted, moved, reported;
   request requests[DEPTH];
+  char *forgotten; /* a buffer that is no longer registered */
 };
 
 typedef struct {
@@ -56,23 +57,17 @@ static double now(void) {
 
 static void wait_for(int fd, short event) { poll(&(struct pollfd){fd, event, 0}, 1, -1); }
 
-static void spawn(void *(*body)(void *), void *argument) {
+static void spawn(void *(*body)(void *)) {
   pthread_t thread;
-  pthread_create(&thread, NULL, body, argument);
+  pthread_create(&thread, NULL, body, NULL);
   pthread_detach(thread);
 }
 
 /* This thread runs none of the plugin's code, so it survives unloading however late it starts. */
-static void spawn_sleeper(void) { spawn((void *(*)(void *))pause, NULL); }
+static void spawn_sleeper(void) { spawn((void *(*)(void *))pause); }
 
-static void *doze(void *microseconds) {
-  for (;;) usleep((size_t)microseconds);
-  return NULL;
-}
-
-static void *write_soon(void *byte) {
-  usleep(30000);
-  for (int i = 0; i < 3; i++, usleep(20000)) *(volatile char *)byte = 1;
+static void *spin(void *unused) {
+  for (;;) now();
   return NULL;
 }
 
@@ -88,7 +83,7 @@ static ncclResult_t init(void **context, uint64_t id, ncclNetCommConfig_t *confi
   }
   if (FAULT("init-only-once") && generation) return ncclInternalError;
   if (FAULT("thread-outlives-unload")) spawn_sleeper();
-  if (FAULT("busy-thread")) spawn(doze, (void *)10);
+  if (FAULT("busy-thread")) spawn(spin);
   if (FAULT("exit-handler-in-child")) atexit(hang_up);
   *context = calloc(1, sizeof(int));
   return ncclSuccess;
@@ -303,7 +298,7 @@ static ncclResult_t reg(void *self, void *data, size_t size, int kind, void **re
 static ncclResult_t dereg(void *opaque, void *region) {
   comm *self = opaque;
   if (FAULT("write-after-dereg") && !self->sends && self->moved != self->posted)
-    spawn(write_soon, self->requests[self->moved % DEPTH].data);
+    self->forgotten = self->requests[self->moved % DEPTH].data;
   while (FAULT("send-done-early") && self->moved < self->reported && !advance(self)) usleep(100);
   return ncclSuccess;
 }
@@ -311,6 +306,7 @@ static ncclResult_t dereg(void *opaque, void *region) {
 static ncclResult_t close_comm(void *opaque) {
   comm *self = opaque;
   if (!self && !FAULT("close-needs-comm")) return ncclSuccess;
+  if (self->forgotten) *self->forgotten = 1;
   shutdown(self->fd, SHUT_WR);
   if (FAULT("close-waits-for-peer")) wait_for(self->fd, POLLRDHUP);
   shutdown(self->fd, SHUT_RD);

@@ -1,5 +1,7 @@
 //! Traffic leaves by the device that NCCL chose, and carries the communicator's traffic class.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, ensure};
 
 use crate::job::{Job, mentions, seconds};
@@ -21,10 +23,9 @@ fn keeps_to_its_device(site: &Site) -> Result<()> {
             let mut segments = tap.finish();
             // A connection's class is not known before its handshake.
             segments.retain(|segment| segment.payload.len() > 200);
-            let marked = segments
-                .iter()
-                .all(|segment| segment.traffic_class & !3 == CLASS);
-            ensure!(marked && !segments.is_empty(), "traffic lacks its class");
+            let classes = segments.iter().map(|segment| segment.traffic_class & !3);
+            let classes: BTreeSet<_> = classes.collect();
+            ensure!(classes == [CLASS].into(), "the classes are {classes:x?}");
             site.reset(host, "")?;
             job.flows()?;
         }

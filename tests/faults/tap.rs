@@ -2,12 +2,12 @@
 
 use std::io::Read;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::Result;
-use socket2::{Domain, Protocol, Socket, Type};
+use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 
 pub struct Segment {
     pub traffic_class: u8,
@@ -18,6 +18,7 @@ pub struct Segment {
 
 /// It sees a segment once at each port that the segment crosses.
 pub struct Tap {
+    socket: Socket,
     stop: Arc<AtomicBool>,
     thread: JoinHandle<Vec<Segment>>,
 }
@@ -39,21 +40,33 @@ impl Tap {
         socket.set_recv_buffer_size(64 << 20)?;
         socket.set_read_timeout(Some(Duration::from_millis(20)))?;
         let stop = Arc::new(AtomicBool::new(false));
-        let stopped = Arc::clone(&stop);
+        let (mut reader, stopped) = (socket.try_clone()?, Arc::clone(&stop));
         let thread = thread::spawn(move || {
             let (mut segments, mut packet) = (Vec::new(), vec![0; 128 << 10]);
-            while !stopped.load(Relaxed) {
-                let len = (&socket).read(&mut packet).unwrap_or(0);
-                segments.extend(parse(&packet[..len]));
+            loop {
+                let last = stopped.load(SeqCst);
+                match reader.read(&mut packet) {
+                    Ok(len) => segments.extend(parse(&packet[..len])),
+                    Err(_) if last => return segments,
+                    Err(_) => {}
+                }
             }
-            segments
         });
-        Ok(Self { stop, thread })
+        Ok(Self {
+            socket,
+            stop,
+            thread,
+        })
     }
 
     /// The segments that had a payload. Under load some may be missing, but not the first.
     pub fn finish(self) -> Vec<Segment> {
-        self.stop.store(true, Relaxed);
+        // The thread may not have run yet. It empties the socket, which takes in nothing more.
+        let nothing = SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0);
+        self.socket
+            .attach_filter(&[nothing])
+            .expect("a valid filter");
+        self.stop.store(true, SeqCst);
         self.thread.join().expect("it panicked")
     }
 }

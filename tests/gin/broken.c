@@ -5,7 +5,6 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 typedef uintptr_t word;
 typedef int (*slot)(word, word, word, word, word, word, word, word, word, word, word, word, word);
@@ -17,12 +16,14 @@ enum { PROPERTIES = 3, CONNECT = 5, CONTEXT = 6, REGISTER = 7, DEREGISTER = 9, P
 slot ncclNetPlugin_v12[22], ncclGinPlugin_v13[SLOTS];
 static slot real[SLOTS];
 
-/* The signal goes first, and its payload a little later. */
+/* The signal goes at once, and its payload only with the next one. */
 static int overtaking(ARGUMENTS) {
+    static word late[8];
     word request;
-    real[SIGNAL](a, b, 0, 0, 0, 0, 0, h, i, j, k, l, (word)&request);
-    usleep(20000);
-    return real[PUT](a, b, c, d, e, f, g, h, m, 0, 0, 0, 0);
+    if (late[4])
+        real[PUT](late[0], late[1], late[2], late[3], late[4], late[5], late[6], late[7], (word)&request, 0, 0, 0, 0);
+    memcpy(late, (word[]){a, b, c, d, e, f, g, h}, sizeof late);
+    return c = d = e = f = g = 0, REAL(SIGNAL);
 }
 static int increment_by_value(ARGUMENTS) { return l = 2, REAL(SIGNAL); }
 static int narrow_addition(ARGUMENTS) { return k = (uint32_t)k, REAL(SIGNAL); }

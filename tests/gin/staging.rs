@@ -240,7 +240,9 @@ fn a_failed_copy_at_the_target_is_an_error_on_both_ranks() -> Result<()> {
             let _open = put()?;
         }
         wait(|| Ok(group.has_failed()?.then_some(())))?;
-        ensure!(put().is_err() && group.progress().is_err());
+        ensure!(put().is_err());
+        // It does nothing while the plugin's own thread is at work.
+        wait(|| Ok(group.progress().err().map(drop)))?;
         let warning = logger::last_warning().unwrap_or_default();
         ensure!(warning.contains("the stand-in says no (700)"), "{warning}");
         ensure!(rank.index() == 1 || warning.contains("rank 1"), "{warning}");

@@ -2,12 +2,13 @@
 //! catch what is wrong, and say what is missing. `make test-gpu` runs it over the real ones.
 
 use std::fs;
-use std::net::TcpListener;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 use std::sync::LazyLock;
 
 use serde_json::Value;
+use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
 /// A directory with both libraries.
@@ -55,8 +56,13 @@ impl Host {
         words: &str,
         adjust: impl Fn(usize, &mut Command),
     ) -> Vec<Output> {
-        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr();
-        let words = format!("{words} --rendezvous {}", port.unwrap());
+        // Bound but not listening, it keeps the port for rank 0 and from other tests.
+        let reserved = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        reserved.set_reuse_address(true).unwrap();
+        let any = SocketAddr::from(([127, 0, 0, 1], 0));
+        reserved.bind(&any.into()).unwrap();
+        let address = reserved.local_addr().unwrap().as_socket().unwrap();
+        let words = format!("{words} --rendezvous {address}");
         let start = |rank: usize| {
             let mut command = self.command(&words);
             command.env("OMPI_COMM_WORLD_RANK", rank.to_string());

@@ -196,10 +196,13 @@ fn reset(trial: &Trial) -> Result<()> {
             .try_for_each(|len| exchange.round(&group, len))?;
         resets += striker.join().unwrap_or(0);
     }
+    group.meet(trial.rank)?;
+    // One rank's strikes may all fall between two connections.
+    let resets: usize = trial.rank.all_gather(resets)?.iter().sum();
     ensure!(
         resets > 0,
         "this kernel does not let the case reset a connection"
     );
-    trial.note(format!("{resets} connections reset by rank 0"));
-    group.meet(trial.rank)
+    trial.note(format!("{resets} connections reset"));
+    Ok(())
 }

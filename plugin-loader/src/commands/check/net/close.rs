@@ -177,9 +177,10 @@ fn abort(trial: &Trial, aborts: bool) -> Result<()> {
         .inspect(|buffer| buffer.set(.., CANARY));
     trial.signal()?;
     trial.await_signal()?;
+    let closed = tear_down(trial, [end], context);
     let stray = watched.and_then(|buffer| buffer.find_other(.., CANARY));
     ensure!(stray.is_none(), "memory was written after deregMr");
-    tear_down(trial, [end], context)
+    closed
 }
 
 fn stopped_peer(trial: &Trial) -> Result<()> {

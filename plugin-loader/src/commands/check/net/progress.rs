@@ -66,9 +66,13 @@ fn late(trial: &Trial, is_late: bool) -> Result<()> {
     let context = trial.init()?;
     let end = End::open(trial, &context)?;
     let sizes = [16, 60_000, 0, trial.size(4 << 20), 1000];
-    let flow = end.flow(&Plan::new(sizes.repeat(4)))?;
+    let mut flow = end.flow(&Plan::new(sizes.repeat(4)))?;
     if is_late {
+        trial.await_signal()?;
         thread::sleep(trial.pause(2000));
+    } else {
+        flow.post()?;
+        trial.signal()?;
     }
     flow.finish()
 }
