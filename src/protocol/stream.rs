@@ -22,6 +22,8 @@ pub struct Outbox {
     sent: u64,
     /// How far any link has.
     furthest: u64,
+    /// The end of what a failed send was offered, any part of which may have arrived.
+    doubtful: u64,
     /// The end of the last frame that the peer is waiting for.
     urgent: u64,
     /// The end of the last frame that the peer will acknowledge.
@@ -111,7 +113,7 @@ impl Outbox {
 
     /// Whether the peer can truthfully say that it has read up to `offset`.
     pub fn can_rewind(&self, offset: u64) -> bool {
-        (self.acked..=self.furthest).contains(&offset)
+        (self.acked..=self.furthest.max(self.doubtful)).contains(&offset)
     }
 
     /// Starts again, on a new link, from what the peer has read.
@@ -139,7 +141,7 @@ impl Outbox {
             ));
         }
         self.bytes.drain(..(offset - self.acked) as usize);
-        self.acked = offset;
+        (self.acked, self.furthest) = (offset, self.furthest.max(offset));
         Ok(())
     }
 
@@ -152,7 +154,9 @@ impl Outbox {
                     link.send(&[IoSlice::new(&back[skip - front.len()..])])
                 }
                 (front, back) => link.send(&[IoSlice::new(&front[skip..]), IoSlice::new(back)]),
-            }?;
+            };
+            let taken =
+                taken.inspect_err(|_| (self.sent, self.doubtful) = (self.end(), self.end()))?;
             if taken == 0 {
                 break;
             }

@@ -149,6 +149,7 @@ pub trait Link: Send {
     fn connect(&mut self, peer: &[u8]) -> Result<()>;
 
     /// Takes bytes from the front of `parts` and returns how many; 0 if there is no room now.
+    /// After an error any of them may have been sent.
     fn send(&mut self, parts: &[IoSlice<'_>]) -> Result<usize>;
 
     /// Fills `parts` from the front and returns how many bytes; 0 if none has arrived.

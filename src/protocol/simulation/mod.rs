@@ -271,6 +271,7 @@ fn every_message_arrives_once_whole_and_in_order() {
         "replayed handshakes refused",
         "replays of the control stream",
         "resets",
+        "sends that failed after their bytes left",
         "stalls",
         "stopped processes",
         "withdrawals in mid-transfer",

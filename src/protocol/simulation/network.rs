@@ -19,6 +19,8 @@ pub type Tally = BTreeMap<&'static str, u64>;
 pub enum Damage {
     /// This end fails at once. The other learns when it is dropped.
     Reset(usize),
+    /// Likewise, but in its next `send`, whose bytes go out all the same.
+    FailSend(usize),
     /// Nothing moves for so many ticks.
     Stall(u64),
     /// Bytes move, but no write completes before the connection stalls for good.
@@ -66,6 +68,7 @@ struct Wire {
     flows: [Flow; 2],
     dropped: [bool; 2],
     reset: [bool; 2],
+    fails_send: [bool; 2],
     reset_at: Option<u64>,
     stall: Range<u64>,
     /// Strikes after so many more bytes.
@@ -171,6 +174,7 @@ impl Network {
         };
         let damage = match self.rng.u8(..6) {
             0 if self.wires[id].devices.is_some() => Damage::LoseCompletions,
+            1 if self.rng.bool() => Damage::FailSend(self.rng.usize(..2)),
             0..3 => Damage::Reset(self.rng.usize(..2)),
             3 => Damage::Stall(u64::MAX),
             _ => Damage::Stall(self.rng.u64(2..30)),
@@ -190,6 +194,7 @@ impl Network {
                 (wire.reset[side], wire.reset_at) = (true, Some(self.now));
                 "resets"
             }
+            Damage::FailSend(side) => return wire.fails_send[side] = true,
             Damage::Stall(ticks) => {
                 wire.stall = self.now..self.now.saturating_add(ticks).max(wire.stall.end);
                 "stalls"
@@ -354,6 +359,14 @@ impl Plug {
         flow.travelling += total;
         if network.buffering && !young {
             flow.unflushed = network.rng.usize(..=total);
+        }
+        if std::mem::take(&mut wire.fails_send[self.side]) {
+            if !wire.stall.contains(&network.now) {
+                network.carry(self.wire, self.side);
+            }
+            network.strike(self.wire, Damage::Reset(self.side));
+            network.count("sends that failed after their bytes left");
+            return Err(Error::remote("reset"));
         }
         Ok(total)
     }
