@@ -16,7 +16,9 @@ use crate::sys::heap::lengthen;
 use crate::transport::{Link, LinkStatus};
 use crate::{Error, Result};
 
-const LENGTH: usize = 2;
+/// A record's length and its complement. A length that was damaged upwards would otherwise be
+/// found out only by bytes that may never come.
+const LENGTH: usize = 4;
 const TAG: usize = 16;
 /// Noise's limit, less what keeps a record and its length within one 64 KiB packet.
 const MAX_PLAIN: usize = 63 << 10;
@@ -55,6 +57,10 @@ fn bind<K: BoundKey<Counter>>(key: [u8; 32]) -> K {
     K::new(key, Counter(0))
 }
 
+fn encode(len: u16) -> [u8; LENGTH] {
+    (u32::from(len) | u32::from(!len) << 16).to_le_bytes()
+}
+
 fn forged() -> Error {
     Error::os(
         "a record was damaged or forged on its way here",
@@ -88,8 +94,12 @@ impl Sealed {
             let key = self.opening.as_mut().ok_or_else(forged)?;
             let Range { start, end } = self.unopened;
             let mut needed = LENGTH;
-            if let Some((len, rest)) = self.incoming[start..end].split_first_chunk_mut() {
-                needed += usize::from(u16::from_le_bytes(*len));
+            if let Some((length, rest)) = self.incoming[start..end].split_first_chunk_mut() {
+                let len = u32::from_le_bytes(*length) as u16;
+                if *length != encode(len) {
+                    return Err(forged());
+                }
+                needed += usize::from(len);
                 if let Some(record) = rest.get_mut(..needed - LENGTH) {
                     let Ok(plain) = key.open_in_place(Aad::empty(), record) else {
                         self.opening = None;
@@ -156,7 +166,7 @@ impl Link for Sealed {
         let (mut parts, mut part) = (parts.iter(), &[][..]);
         for record in self.outgoing[..len].chunks_mut(LENGTH + share + TAG) {
             let (length, body) = record.split_at_mut(LENGTH);
-            length.copy_from_slice(&(body.len() as u16).to_le_bytes());
+            length.copy_from_slice(&encode(body.len() as u16));
             let (plain, tag) = body.split_at_mut(body.len() - TAG);
             let mut filled = part.read(plain)?;
             while filled < plain.len()
@@ -253,7 +263,7 @@ mod tests {
     fn record(noise: &mut TransportState, plain: &[u8]) -> Vec<u8> {
         let mut body = vec![0; plain.len() + TAG];
         noise.write_message(plain, &mut body).unwrap();
-        [&(body.len() as u16).to_le_bytes()[..], &body].concat()
+        [&encode(body.len() as u16)[..], &body].concat()
     }
 
     #[test]
@@ -273,7 +283,7 @@ mod tests {
             let (said, mut heard, mut plain) = (pipe.said(), Vec::new(), vec![0; MAX_RECORD]);
             let mut rest = &said[..];
             while let Some((len, tail)) = rest.split_first_chunk() {
-                let (body, tail) = tail.split_at(u16::from_le_bytes(*len).into());
+                let (body, tail) = tail.split_at((u32::from_le_bytes(*len) as u16).into());
                 let len = theirs.read_message(body, &mut plain).unwrap();
                 heard.extend_from_slice(&plain[..len]);
                 rest = tail;
@@ -288,6 +298,18 @@ mod tests {
                 let count = ours.recv(&mut [IoSliceMut::new(&mut heard)]).unwrap();
                 assert!(heard[..count] == stream);
             }
+        }
+    }
+
+    #[test]
+    fn any_damaged_bit_shows_without_more_bytes() {
+        for bit in 0..8 * (LENGTH + 4 + TAG) {
+            let (mut ours, pipe, mut theirs) = pair(true);
+            let mut last = record(&mut theirs, b"last");
+            last[bit / 8] ^= 1 << (bit % 8);
+            pipe.feed(&last);
+            let outcome = ours.recv(&mut [IoSliceMut::new(&mut [0; 4])]);
+            assert_eq!(outcome.unwrap_err().errno(), Some(libc::EBADMSG), "{bit}");
         }
     }
 
