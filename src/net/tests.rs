@@ -41,6 +41,10 @@ pub fn connected(mut settings: Settings) -> (Context, SendComm, RecvComm) {
     (context, sender, receiver)
 }
 
+pub fn session_of(sender: &SendComm) -> &Arc<crate::session::Session> {
+    &sender.session
+}
+
 #[test]
 fn a_panic_in_a_callers_thread_fails_both_ends() {
     let (_context, sender, receiver) = connected(Settings::default());

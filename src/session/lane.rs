@@ -89,8 +89,11 @@ impl Lane {
 
     /// Waits out the step in progress, and drops the link.
     pub(super) fn close(self: &Arc<Self>) {
-        let closed = self.open.lock().take();
-        if let (Some(_), Some(worker)) = (closed, &self.worker) {
+        let mut open = self.open.lock();
+        // Under the lock, or a second caller would return while the link still holds lent pages.
+        let was_open = open.take().is_some();
+        drop(open);
+        if was_open && let Some(worker) = &self.worker {
             worker.call(self);
         }
     }
@@ -190,5 +193,65 @@ impl Sink for &Lane {
             state.transmit();
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{IoSlice, IoSliceMut};
+    use std::sync::Barrier;
+    use std::thread;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::net::tests::{connected, session_of};
+    use crate::settings::Settings;
+
+    /// A link that is slow to go. It meets the barrier when it begins to.
+    struct Lingering(Arc<Barrier>);
+
+    impl Link for Lingering {
+        fn address(&self) -> Vec<u8> {
+            Vec::new()
+        }
+
+        fn connect(&mut self, _: &[u8]) -> Result<()> {
+            Ok(())
+        }
+
+        fn send(&mut self, _: &[IoSlice<'_>]) -> Result<usize> {
+            Ok(0)
+        }
+
+        fn recv(&mut self, _: &mut [IoSliceMut<'_>]) -> Result<usize> {
+            Ok(0)
+        }
+    }
+
+    impl Drop for Lingering {
+        fn drop(&mut self) {
+            self.0.wait();
+            thread::sleep(Duration::from_millis(50));
+        }
+    }
+
+    #[test]
+    fn no_close_returns_before_the_link_is_gone() {
+        let (_context, sender, _receiver) = connected(Settings::default());
+        let going = Arc::new(Barrier::new(2));
+        let link = Box::new(Lingering(Arc::clone(&going)));
+        let (outgoing, number) = (true, 0);
+        let lane = Arc::new(Lane::new(
+            session_of(&sender),
+            link,
+            Place { outgoing, number },
+            None,
+        ));
+        thread::scope(|scope| {
+            scope.spawn(|| lane.close());
+            going.wait();
+            lane.close();
+            assert_eq!(Arc::strong_count(&going), 1);
+        });
     }
 }
