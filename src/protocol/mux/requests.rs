@@ -46,11 +46,17 @@ impl Mux {
         let Role::Send(sender) = &mut comm.role else {
             return Err(wrong_direction());
         };
+        if comm.reported {
+            return comm.check().map(|()| None);
+        }
         // The receiver may have closed on getting bytes that the link has not reported gone.
         let link_busy = self.link_busy && comm.error.is_none();
         let may_gather = !self.link_busy && comm.error.is_none();
         match sender.collect(slot, link_busy, may_gather, &mut self.common)? {
-            None => comm.check().map(|()| None),
+            None => {
+                comm.reported = comm.error.is_some();
+                comm.check().map(|()| None)
+            }
             done => Ok(done),
         }
     }

@@ -22,6 +22,8 @@ pub struct Comm {
     pub awaited: Option<Proof>,
     /// Once set, `Close` has been sent or will answer `Opened`.
     pub error: Option<Error>,
+    /// A request has failed with it, so no later one may succeed.
+    pub reported: bool,
     /// The peer will say no more about it.
     peer_closed: bool,
     released: bool,
@@ -82,6 +84,7 @@ impl Comms {
             role,
             awaited,
             error: None,
+            reported: false,
             peer_closed: false,
             released: false,
             waker: None,
