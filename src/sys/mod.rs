@@ -7,6 +7,7 @@ mod lock;
 mod poller;
 
 use std::io;
+use std::sync::{Arc, Barrier};
 use std::thread::JoinHandle;
 
 pub use fd::Fd;
@@ -62,19 +63,30 @@ pub fn check<T: TryInto<usize>>(returned: T) -> io::Result<usize> {
 }
 
 /// Starts a thread that takes none of the application's signals, and that is not confined to
-/// the cores to which NCCL pinned the caller.
+/// the cores to which NCCL pinned the caller. It has begun when this returns: glibc would end the
+/// process if memory had run out by its start.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     heap::check_plenty()?;
-    let thread = std::thread::Builder::new().name(name.into()).spawn(|| {
-        // SAFETY: the set is filled before it is used.
-        unsafe {
-            let mut all = std::mem::zeroed();
-            libc::sigfillset(&mut all);
-            libc::pthread_sigmask(libc::SIG_BLOCK, &all, std::ptr::null_mut());
-        }
+    let started = Arc::new(Barrier::new(2));
+    let starting = Arc::clone(&started);
+    let start = move || {
         cpu::unpin();
+        starting.wait();
         body();
-    });
+    };
+    // SAFETY: each set is filled before it is used, and the caller's mask is put back.
+    let thread = unsafe {
+        let (mut all, mut before) = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        // The thread inherits the mask, so no signal can come before it has one.
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
+        let thread = std::thread::Builder::new().name(name.into()).spawn(start);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        thread
+    };
+    if thread.is_ok() {
+        started.wait();
+    }
     thread.map_err(|cause| {
         Error::os(
             "cannot start a thread (see `ulimit -u` and the job's pids.max)",
