@@ -41,6 +41,11 @@ impl Liveness {
         news
     }
 
+    /// Our own thread was `late`. A port that it did not try meanwhile may have opened.
+    pub fn overslept(&mut self, late: Duration) {
+        self.refused_since = self.refused_since.map(|since| since + late);
+    }
+
     /// Its process has answered after all.
     pub fn not_refused(&mut self) {
         self.refused_since = None;
@@ -146,6 +151,15 @@ mod tests {
         assert_eq!(gives_up(1, |epoch| (epoch, Some(7))), Some(30));
         assert_eq!(gives_up(1, |epoch| (epoch, None)), None);
         assert_eq!(gives_up(1, |epoch| (epoch / 20, Some(epoch / 29))), None);
+    }
+
+    #[test]
+    fn our_own_delay_does_not_make_a_refusal_last() {
+        let (mut liveness, start) = (Liveness::default(), Instant::now());
+        liveness.refused(start);
+        liveness.overslept(REFUSAL);
+        let verdicts = [1, 2].map(|n| liveness.verdict(start + n * REFUSAL, TIMEOUT));
+        assert_eq!(verdicts, [None, Some(Loss::Dead)]);
     }
 
     #[test]

@@ -236,6 +236,8 @@ fn is_hopeless(error: &Error, trusted: bool) -> bool {
 /// Looks for a new control link.
 pub struct Search {
     pub reason: Reason,
+    /// When it began, or the peer's kernel last held one of its attempts.
+    hopeful: Instant,
     tries: Vec<Try>,
 }
 
@@ -271,8 +273,14 @@ impl Search {
         };
         Self {
             reason,
+            hopeful: start,
             tries: routes.iter().enumerate().map(entry).collect(),
         }
+    }
+
+    /// How many routes it tries.
+    pub fn routes(&self) -> usize {
+        self.tries.len()
     }
 
     fn attempts(&self) -> impl Iterator<Item = &Attempt> {
@@ -286,6 +294,11 @@ impl Search {
 
     pub fn is_connected(&self) -> bool {
         self.attempts().any(|attempt| attempt.connected.is_some())
+    }
+
+    /// Whether no attempt has got through for `time`.
+    pub fn is_blocked(&self, time: Duration, now: Instant) -> bool {
+        now >= self.hopeful + time && !self.is_connected()
     }
 
     /// The `first` link of a session gives up on errors that waiting seldom cures.
@@ -340,6 +353,7 @@ impl Search {
             alive |= attempt.shows_life(now) && (attempt.greeted.is_none() || entry.failures < 3);
         }
         if alive {
+            self.hopeful = now;
             liveness.reached();
         } else if refused && liveness.refused(now) {
             // Only another route can tell a firewall from a dead process, and there is little time.
@@ -357,6 +371,10 @@ impl Search {
         for (at, entry) in self.tries.iter_mut().enumerate() {
             match &mut entry.attempt {
                 Some(attempt) if at == index => attempt.ask(session, &request(entry.route)),
+                Some(_) if at < index => {
+                    (entry.last_error).get_or_insert_with(|| Error::remote("no answer"));
+                    entry.attempt = None;
+                }
                 other => *other = None,
             }
         }

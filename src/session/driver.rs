@@ -79,6 +79,8 @@ pub struct Driver {
     /// How far the control stream had been sent when news was first seen waiting, and the time.
     news_at: Option<(u64, Instant)>,
     last_look: Instant,
+    /// When it asked to be tended next.
+    due: Instant,
 }
 
 pub(super) fn introduce(directory: &Directory, device: &Offered) -> Note {
@@ -122,6 +124,7 @@ impl Driver {
             armed: false,
             news_at: None,
             last_look: now,
+            due: now,
         };
         if driver.session.end.founder {
             driver.begin_search(Reason::Lost, now);
@@ -159,7 +162,10 @@ impl Driver {
         {
             self.liveness.reached();
         }
+        self.liveness
+            .overslept(now.saturating_duration_since(self.due));
         let outcome = self.try_tend(tools, now);
+        self.due = *outcome.as_ref().unwrap_or(&now);
         let mut state = self.session.lock();
         if let Err(error) = &outcome {
             state.end(Ending::Failed(error.clone()));
@@ -231,7 +237,9 @@ impl Driver {
             Some(fabric) if linked => fabric.advance(&session)?,
             _ => None,
         };
-        if self.fabric.as_ref().and_then(Negotiator::chosen).is_some() && self.search.is_none() {
+        // Any other search ends in a new epoch, but a better route may never come back.
+        let is_free = (self.search.as_ref()).is_none_or(|search| search.reason == Reason::Better);
+        if is_free && self.fabric.as_ref().and_then(Negotiator::chosen).is_some() {
             self.begin_search(Reason::Switch, now);
         }
         let search = self.seek(tools, now)?;
@@ -371,7 +379,10 @@ impl Driver {
             update(links.control(), blocked)?;
             unwatched = links.control().descriptor().is_none();
         }
-        state.ticking = now < self.active_until || state.mux.has_news() || state.writes_open;
+        state.ticking = now < self.active_until
+            || state.mux.has_news()
+            || state.writes_open
+            || state.mux.lane_work() > 0;
         let pause = match state.ticking {
             _ if moved || (unwatched && busy && !polled && !blocked) => Duration::ZERO,
             true => self.tick,

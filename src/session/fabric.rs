@@ -213,7 +213,7 @@ impl Negotiator {
         match std::mem::replace(&mut self.phase, Phase::Resting(None)) {
             Phase::Resting(Some(due)) if founder && now >= due => {
                 let futile = self.futile >= FUTILE && now - self.away_since >= BRIEF;
-                if futile && self.give_up(session, None, now)? {
+                if futile && self.give_up(session, self.explain(None), now)? {
                     self.futile = FUTILE - 1;
                     self.phase = Phase::Resting(Some(now + RETRY.1));
                 } else {
@@ -261,10 +261,28 @@ impl Negotiator {
             if spares == 0 && !self.spare.is_empty() {
                 return Ok(Phase::Resting(Some(now)));
             }
-            self.give_up(session, round.candidates.first_mut(), now)?;
+            self.give_up(session, self.explain(round.candidates.first_mut()), now)?;
         }
+        Ok(self.rest(now))
+    }
+
+    fn rest(&self, now: Instant) -> Phase {
         let pause = ((now - self.epoch.0) / 8).clamp(RETRY.0, RETRY.1);
-        Ok(Phase::Resting(Some(now + pause)))
+        Phase::Resting(Some(now + pause))
+    }
+
+    /// Drops the chosen links, since no epoch could be started on them.
+    pub fn call_off(&mut self, session: &Arc<Session>, tried: &str, now: Instant) -> Result<()> {
+        self.phase = self.rest(now);
+        if self.score == 0 {
+            let why = format!(
+                "{} works, but moving onto it takes a new TCP connection; tried {tried}; \
+                 check firewalls and this host's limits",
+                self.name()
+            );
+            self.give_up(session, why, now)?;
+        }
+        Ok(())
     }
 
     /// Warns if traffic is about to go without a pair of devices that NCCL chose.
@@ -281,13 +299,7 @@ impl Negotiator {
     }
 
     /// Lets TCP take over and returns true, unless that is forbidden.
-    fn give_up(
-        &self,
-        session: &Arc<Session>,
-        failed: Option<&mut Candidate>,
-        now: Instant,
-    ) -> Result<bool> {
-        let why = self.explain(failed);
+    fn give_up(&self, session: &Arc<Session>, why: String, now: Instant) -> Result<bool> {
         if !self.required {
             let mut state = session.lock();
             fall_back(&mut state, &why);

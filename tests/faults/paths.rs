@@ -253,9 +253,30 @@ fn a_path_that_carries_only_handshakes_is_left_and_not_returned_to_at_once() -> 
             "measured: a path that carries only handshakes is a pause of {:.2?}",
             job.pause()
         );
+        // Connections that were closed would go on sending what they hold.
+        site.reset("a", "src 10.0.0.1")?;
         let before = site.sent("a0")?;
         job.endure(seconds(3.0))?;
         ensure!(site.sent("a0")? < before + 10_000, "traffic went back");
+        job.drain()
+    })
+}
+
+/// The greeting fits through, on which the working connection is given up; the request does not.
+#[test]
+fn a_return_that_fails_in_its_handshake_goes_back_to_the_other_path() -> Result<()> {
+    run(Layout::Rails, |site| {
+        site.firewall("a", "tcp flags == syn drop")?;
+        site.filter(&RAIL, "meta length > 100 drop")?;
+        site.firewall("b", "iifname eth0 drop")?;
+        let mut job = Job::start(&site.ranks(2), 2)?;
+        job.join((0, 0), (1, 0), Sizes::Eager)?;
+        job.flows()?;
+        let before = job.recoveries();
+        site.sh("b", "nft flush ruleset")?;
+        job.until("a recovery", |job| {
+            job.healthy().map(|()| job.recoveries() > before)
+        })?;
         job.drain()
     })
 }

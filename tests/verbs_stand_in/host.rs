@@ -61,6 +61,10 @@ pub fn trace(host: &Launch) -> Result<String> {
     Ok(group.output(0))
 }
 
+pub fn assert_holds(trace: &str, parts: &[&str]) {
+    assert!(parts.iter().all(|part| trace.contains(part)), "{trace}");
+}
+
 pub fn start() -> Result<Context> {
     Plugin::load(&Source::own()?, None)?.init()
 }

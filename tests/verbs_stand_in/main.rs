@@ -10,6 +10,7 @@ mod gpu;
 mod host;
 mod memory;
 mod recovery;
+mod switch;
 mod traffic;
 #[path = "../support/transfer.rs"]
 mod transfer;

@@ -7,15 +7,11 @@ use plugin_loader::net::Request;
 use plugin_loader::{Buffer, RecvComm, SendComm, logger, ranks, wait, wait_for};
 
 use crate::gpu::{Gpu, LEN};
-use crate::host::{Event, control, exercise, host, raise, start, trace};
+use crate::host::{Event, assert_holds, control, exercise, host, raise, start, trace};
 use crate::transfer::transfer;
 
 /// One card, talking to itself, leaves no other device to move to.
 const ONE_NIC: &str = "NCCL_IB_HCA=mlx5_0 RUSTNET_TRANSPORT=auto";
-
-fn assert_holds(trace: &str, parts: &[&str]) {
-    assert!(parts.iter().all(|part| trace.contains(part)), "{trace}");
-}
 
 fn wait_for_fallback() -> Result<()> {
     wait(|| Ok(logger::last_warning().filter(|text| text.contains("falling back")))).map(drop)

@@ -22,6 +22,8 @@ use crate::{Error, Result};
 
 /// The end that did not found the session waits this long, so that redials seldom cross.
 const DEFERENCE: Duration = Duration::from_millis(10);
+/// A move onto the fabric that can make no connection for this long is called off.
+const SWITCH_TIME: Duration = Duration::from_secs(4);
 
 impl Driver {
     /// The place of the route in use among all; past the end if it is not one of them.
@@ -141,6 +143,22 @@ impl Driver {
         };
         if matches!(search.reason, Reason::Better | Reason::Switch) {
             self.liveness.reached();
+        }
+        match search.reason {
+            // It gave up its link for a better route, and lost that too.
+            Reason::Lost if search.routes() < self.routes.len() && !search.has_asked() => {
+                self.begin_search(Reason::Lost, now);
+                return Ok(Some(now));
+            }
+            Reason::Switch if search.is_blocked(SWITCH_TIME, now) => {
+                let tried = search.account(&session);
+                self.search = None;
+                if let Some(fabric) = &mut self.fabric {
+                    fabric.call_off(&session, &tried, now)?;
+                }
+                return Ok(Some(now));
+            }
+            _ => {}
         }
         let timeout = session.directory.settings.peer_timeout;
         // An attempt that has connected is seen to its end.

@@ -304,9 +304,7 @@ impl Driver {
             .filter(|waiting| waiting.age >= timeout)
         {
             None => self.watch.warned_of_stall = false,
-            Some(waiting)
-                if !self.watch.warned_of_stall && !state.held && self.liveness.is_reachable() =>
-            {
+            Some(waiting) if !self.watch.warned_of_stall && self.liveness.is_reachable() => {
                 let what = if waiting.sending { "receive" } else { "send" };
                 self.session.scope.emit(Event::Stalled {
                     peer: &state.peer(),
