@@ -237,7 +237,8 @@ impl Agent {
             slot.progress.pause = Duration::ZERO;
         }
         status.log = logger::take();
-        status.usage = Usage::now().ok();
+        // Looking takes a descriptor, which may be the one that the plugin was left.
+        status.usage = self.hoard.is_empty().then(Usage::now).and_then(Result::ok);
         Ok(Some(status))
     }
 }

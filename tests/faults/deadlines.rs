@@ -165,13 +165,15 @@ fn a_killed_peer_is_an_error_at_once() -> Result<()> {
 fn a_stopped_peer_is_waited_for_through_resets_with_one_warning() -> Result<()> {
     run(Layout::Rails, |site| {
         let mut job = Job::flowing(&site.ranks(2).env(TIMEOUT, "1"), Sizes::Mixed)?;
+        // On a starved machine the set-up may have drawn one too.
+        let earlier = job.warnings(0).len();
         job.signal(1, SIGSTOP);
         job.endure(seconds(2.0))?;
         for host in ["a", "b", "a"] {
             ensure!(site.reset(host, "")? > 0, "nothing was reset");
             job.endure(seconds(1.5))?;
         }
-        let warnings = job.warnings(0);
+        let warnings = &job.warnings(0)[earlier..];
         ensure!(warnings.len() == 1, "{warnings:?}");
         mentions(
             warnings[0],
@@ -225,6 +227,7 @@ fn a_peer_that_is_stopped_during_set_up_or_late_is_no_fault() -> Result<()> {
             held < 2 << 20,
             "{held} bytes are held for a receiver that takes none"
         );
+        job.until("a warning", |job| Ok(!job.warnings(0).is_empty()))?;
         let warnings = job.warnings(0);
         ensure!(warnings.len() == 1, "{warnings:?}");
         mentions(warnings[0], &["waiting for host-b", "to receive"])?;

@@ -6,15 +6,19 @@ use crate::job::Job;
 use crate::site::{Layout, Site, run};
 use crate::stream::Sizes;
 
-/// The congestion control of each socket on `a` that has sent a good deal.
+/// The congestion control of each lane on `a` that has sent a good deal.
 fn busy_lanes(site: &Site) -> Result<Vec<String>> {
-    let is_busy = |line: &&str| {
-        let mut counts = (line.split(' ')).filter_map(|word| word.strip_prefix("bytes_acked:"));
-        counts.any(|count| count.parse().is_ok_and(|bytes: u64| bytes > 4 << 20))
+    let count = |line: &str, name| {
+        let count = line.split(' ').find_map(|word| word.strip_prefix(name));
+        count.and_then(|count| count.parse().ok()).unwrap_or(0u64)
     };
+    let is_busy = |line: &&str| count(line, "bytes_acked:") > 4 << 20;
     let name = |line: &str| Some(line.split_whitespace().nth(4)?.to_owned());
+    // The control connection stands in for lanes that are late, but only it receives too.
+    let is_one_way = |line: &&str| count(line, "bytes_received:") < 1000;
     let sockets = site.sh("a", "ss -HtinO state established")?;
-    Ok(sockets.lines().filter(is_busy).filter_map(name).collect())
+    let lanes = sockets.lines().filter(is_one_way).filter(is_busy);
+    Ok(lanes.filter_map(name).collect())
 }
 
 /// Starts a job in which `a` sends on several lanes, and waits until all are busy.

@@ -170,6 +170,10 @@ fn listeners_that_are_destroyed_come_back() -> Result<()> {
         let mut job = Job::flowing(&site.ranks(2), Sizes::Mixed)?;
         for host in HOSTS {
             ensure!(site.reset(host, "state listening")? == 2, "no listeners");
+            // For too long without one, the host would look dead.
+            job.until("listeners", |_| {
+                Ok(site.sh(host, "ss -Hltn")?.lines().count() == 2)
+            })?;
         }
         site.reset("a", "")?;
         job.flows()?;

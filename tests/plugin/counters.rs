@@ -34,6 +34,7 @@ fn top_names_whom_a_stuck_job_waits_for_and_a_killed_job_leaves_nothing() {
             let region = send.register(&buffer)?;
             send.send(region.span(..), 0)?;
             send.send(region.span(..10), 0)?;
+            rank.send(PARENT, ())?;
             return rank.recv::<()>(PARENT);
         }
         let recv = rank.accept(&context, 0, 1)?;
@@ -58,7 +59,7 @@ fn top_names_whom_a_stuck_job_waits_for_and_a_killed_job_leaves_nothing() {
         launch.prefix(rank, network.enter(""))
     });
     let mut job = launch.spawn().unwrap();
-    job.recv::<()>(0).unwrap();
+    job.recv::<()>(0).and(job.recv::<()>(1)).unwrap();
     let (waiter, culprit) = (job.pid(0), job.pid(1));
 
     let report = top_json(&network, &format!("--pid {waiter}"));

@@ -1,8 +1,10 @@
 //! What messages cost the calling thread, and the class that they carry.
 
+use std::time::Duration;
+
 use plugin_loader::net::Config;
 use plugin_loader::ranks::{self, Launch};
-use plugin_loader::{Buffer, Plugin, Source};
+use plugin_loader::{Buffer, Plugin, Source, wait_for};
 
 use crate::cost::{SystemCalls, allocations};
 use crate::transfer::transfer;
@@ -70,14 +72,19 @@ fn every_connection_carries_the_communicators_traffic_class() {
         })?;
         let pair = context.pair(0, 0)?;
         crate::carry(&pair, 4 << 20)?;
-        let classes = (3..200).filter_map(|number| {
+        let class = |number| {
             // SAFETY: the number is only asked questions, which fail if it is no socket.
             let descriptor = unsafe { std::os::fd::BorrowedFd::borrow_raw(number) };
             let socket = socket2::SockRef::from(&descriptor);
             socket.peer_addr().ok()?.as_socket()?;
             socket.tos_v4().ok()
-        });
-        Ok(classes.collect::<Vec<_>>())
+        };
+        let classes = || (3..200).filter_map(class).collect::<Vec<_>>();
+        // An accepted connection has none until its handshake ends.
+        wait_for(Duration::from_secs(10), || {
+            Ok((!classes().contains(&0)).then_some(()))
+        })?;
+        Ok(classes())
     });
     let launch = Launch::this_test(3).env("RUSTNET_TRANSPORT", "tcp");
     for classes in launch.run::<Vec<u32>>().unwrap() {

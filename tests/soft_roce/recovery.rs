@@ -4,6 +4,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use plugin_loader::wait_for;
 
 use crate::guest::{Guest, PATIENCE, shell};
 use crate::traffic::{BOTH_RAILS, FIRST_RAIL, SECOND_RAIL, TCP, Traffic, hosts};
@@ -42,15 +43,19 @@ fn a_failed_queue_pair_is_replaced_and_rdma_by_name_never_takes_tcp() -> Result<
     let mut guest = Guest::enter()?;
     let mut traffic = Traffic::start(&hosts)?;
     traffic.flows_over(FIRST_RAIL)?;
-    guest.drop_rdma(&[1])?;
-    // Whichever NIC gives up first spares the other its error.
+    // Whichever NIC gives up first spares the other its error. In a guest that stalls, the
+    // plugin's own timer can come before both.
     let start = Instant::now();
-    while !traffic.report(0)?.logged(&["status 12"]) && !traffic.report(1)?.logged(&["status 12"]) {
+    while !traffic.either_logged("status 12")? {
         assert!(start.elapsed() < PATIENCE, "no queue pair failed");
-        std::thread::sleep(Duration::from_millis(100));
+        guest.drop_rdma(&[1])?;
+        wait_for(Duration::from_secs(4), || {
+            std::thread::sleep(Duration::from_millis(100));
+            Ok(traffic.either_logged("status 12")?.then_some(()))
+        })?;
+        guest.heal()?;
+        traffic.flows_over(FIRST_RAIL)?;
     }
-    guest.heal()?;
-    traffic.flows_over(FIRST_RAIL)?;
     guest.drop_rdma(&[1])?;
     for host in 0..2 {
         let report = traffic.until(host, |report| report.failed)?;

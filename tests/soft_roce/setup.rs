@@ -15,7 +15,7 @@ fn hosts_agree_despite_their_gid_indices_and_mtu() -> Result<()> {
     let mut guest = Guest::enter()?;
     // The one address that both can use comes last in a table with holes.
     guest.change(
-        "ip link set veth1 mtu 1500; ip -4 address flush dev veth1
+        "ip link set veth1 mtu 1500; ip -4 address flush dev veth1; sleep 0.5
          for n in 1 2 3; do ip address add 10.9$n.0.2/24 dev veth1; done; sleep 0.2
          ip address add 10.77.0.2/24 dev veth1; sleep 0.2
          for n in 1 3; do ip address del 10.9$n.0.2/24 dev veth1; done",

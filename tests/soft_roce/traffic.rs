@@ -162,6 +162,10 @@ impl Traffic {
         self.0.recv(host)
     }
 
+    pub fn either_logged(&mut self, text: &str) -> Result<bool> {
+        Ok(self.report(0)?.logged(&[text]) || self.report(1)?.logged(&[text]))
+    }
+
     /// Stops the sender from posting, so that the receiver only waits.
     pub fn pause(&mut self) -> Result<()> {
         self.0.send(0, Order::Pause)?;

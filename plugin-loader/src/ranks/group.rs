@@ -144,10 +144,15 @@ impl Group {
         (self.started, self.deadline) = (Instant::now(), deadline);
     }
 
-    /// Sends a signal, such as `SIGSTOP`, to a rank's process.
+    /// Sends a signal to a rank's process. After `SIGSTOP` it waits until every thread has stopped.
     pub fn signal(&self, rank: usize, signal: i32) {
         // SAFETY: the child is not reaped before `drop`, so the id is still its own.
         unsafe { libc::kill(self.pid(rank) as i32, signal) };
+        if signal == libc::SIGSTOP {
+            let flags = libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT;
+            // SAFETY: all zeros is a valid `siginfo_t`.
+            unsafe { libc::waitid(libc::P_PID, self.pid(rank), &mut mem::zeroed(), flags) };
+        }
     }
 
     /// Kills a rank on purpose. It counts as having returned `()` or `None`.
