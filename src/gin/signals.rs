@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::window::Span;
 use crate::Result;
 use crate::memory::cuda::{Block, Copier, Ticket};
+use crate::memory::store_fence;
 use crate::sys::lock;
 
 /// How far ahead of the oldest signal words are read.
@@ -124,6 +125,8 @@ impl Signals {
                 _ => {
                     // SAFETY: the span keeps the window registered, and the word is aligned.
                     let word = unsafe { AtomicU64::from_ptr(address as *mut u64) };
+                    // A kernel reads it, and then the puts before it.
+                    store_fence();
                     word.fetch_add(addition.value, Ordering::Release);
                 }
             }

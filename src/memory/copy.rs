@@ -14,7 +14,7 @@ pub const DIRECT_LANDING: bool = cfg!(target_arch = "x86_64");
 
 /// Orders earlier stores before later ones, also as seen by a device.
 #[inline(always)]
-fn store_fence() {
+pub fn store_fence() {
     #[cfg(target_arch = "aarch64")]
     // SAFETY: a barrier has no other effect.
     unsafe {
@@ -22,6 +22,18 @@ fn store_fence() {
     }
     #[cfg(not(target_arch = "aarch64"))]
     std::sync::atomic::fence(std::sync::atomic::Ordering::Release);
+}
+
+/// Orders earlier loads before all that follows, also against a device's stores.
+#[inline(always)]
+pub fn load_fence() {
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier has no other effect.
+    unsafe {
+        std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
+    }
+    #[cfg(not(target_arch = "aarch64"))]
+    std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
 }
 
 /// Copies `from` to `to` in whole words, with the last word of every line after the rest of it.

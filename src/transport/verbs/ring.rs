@@ -9,8 +9,9 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::ptr;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::memory::load_fence;
 use crate::{Error, Result};
 
 /// Bytes in each direction's ring.
@@ -300,7 +301,7 @@ impl Ring {
 
     fn tell(&mut self) -> u32 {
         // Our reads of the inbox must be over before the peer may overwrite it.
-        fence(Ordering::Release);
+        load_fence();
         self.told = self.read;
         self.read as u32
     }
@@ -325,7 +326,7 @@ impl Ring {
         if header.len == 0 || check != self.check(self.seed, self.read, header, at) {
             return None;
         }
-        fence(Ordering::Acquire);
+        load_fence();
         (self.credit, self.label_credit) = (self.widen(header.credit), header.labels_read);
         Some(header)
     }
