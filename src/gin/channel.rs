@@ -120,15 +120,17 @@ impl Sender {
         Ok(())
     }
 
-    /// Tries once to send `record` in place of whatever has not been sent.
+    /// Tries once to send `record` in place of whatever has not been sent. An `Abort` for which
+    /// there is no room goes as the comm's own error, which needs none.
     pub fn last_word(&mut self, record: Record, payload: &[u8]) {
         self.batch.clear();
         record.write(payload, &mut self.batch);
-        // If this fails, the peer sees the comm close.
-        if matches!(self.flush(), Ok(true))
-            && let Some((slot, _)) = self.sent.back()
-        {
-            let _ = self.comm.test(*slot);
+        let sent = matches!(self.flush(), Ok(true))
+            && (self.sent.back())
+                .is_some_and(|(slot, _)| matches!(self.comm.test(*slot), Ok(Some(_))));
+        if !sent && record == Record::Abort {
+            self.comm
+                .fail(Error::usage(String::from_utf8_lossy(payload)));
         }
     }
 

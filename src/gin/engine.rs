@@ -1,6 +1,6 @@
 //! The state of a group, and one round of work on it. Whichever thread holds it does the round.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::adders::Adders;
@@ -34,6 +34,16 @@ pub enum Pace {
     Woken,
 }
 
+/// The error that ended a group. It can be read without the engine's lock.
+#[derive(Clone, Default)]
+pub struct Failure(Arc<OnceLock<Error>>);
+
+impl Failure {
+    pub fn check(&self) -> Result<()> {
+        self.0.get().cloned().map_or(Ok(()), Err)
+    }
+}
+
 pub struct Engine {
     // Declared first, so that comms and links end before the windows do.
     pub peers: Vec<Peer>,
@@ -47,7 +57,7 @@ pub struct Engine {
     inspected: Instant,
     /// The copies finished in each direction, and since when that has not changed.
     copies: ([cuda::Ticket; 2], Option<Instant>),
-    failure: Option<Error>,
+    pub failure: Failure,
 }
 
 impl Engine {
@@ -73,34 +83,43 @@ impl Engine {
             told_to_stop: false,
             inspected: Instant::now(),
             copies: ([0; 2], None),
-            failure: None,
+            failure: Failure::default(),
         }
     }
 
     /// The error that ended this group, if any.
     pub fn status(&self) -> Result<()> {
-        self.failure.clone().map_or(Ok(()), Err)
+        self.failure.check()
     }
 
     /// Whether only a comm's completion, or a call, can bring more work.
     pub fn is_idle(&self) -> bool {
-        self.failure.is_some()
+        self.status().is_err()
             || self.local.copies_idle()
                 && self.local.signals.is_idle()
                 && self.peers.iter().all(Peer::is_idle)
     }
 
     pub fn advance(&mut self, pace: Pace) -> Result<()> {
-        self.status()?;
+        if let Err(error) = self.status() {
+            // Other groups need the blocks that its last copies hold.
+            let _ = self.poll_copies();
+            return Err(error);
+        }
         self.round += 1;
         self.step(pace).inspect_err(|error| self.fail(error))
     }
 
-    fn step(&mut self, pace: Pace) -> Result<()> {
+    fn poll_copies(&mut self) -> Result<()> {
         if let Some(copier) = &mut self.local.copier {
             copier.downloads.poll()?;
             copier.uploads.poll()?;
         }
+        Ok(())
+    }
+
+    fn step(&mut self, pace: Pace) -> Result<()> {
+        self.poll_copies()?;
         // This rank comes last: what it sends to others has further to go.
         let turn = (self.round % self.peers.len().div_ceil(IDLE_PEERS_PER_ROUND) as u64) as usize;
         let last = self.peers.len() - 1;
@@ -177,9 +196,9 @@ impl Engine {
     /// Makes `error` the answer to every later call. The peers are told, since their kernels may
     /// be waiting for us.
     pub fn fail(&mut self, error: &Error) {
-        if self.failure.is_none() {
+        if self.status().is_ok() {
             self.local.log.emit(Event::GinFailed { error });
-            self.failure = Some(error.clone());
+            self.failure.0.get_or_init(|| error.clone());
             let text = error.to_string();
             self.hang_up(Record::Abort, &text.as_bytes()[..text.len().min(INLINE)]);
         }

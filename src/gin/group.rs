@@ -9,7 +9,7 @@ use crossbeam_utils::sync::{Parker, Unparker};
 
 use super::backstop::Shared;
 use super::connect::{Patience, pause};
-use super::engine::{Engine, Pace};
+use super::engine::{Engine, Failure, Pace};
 use super::peer::Peer;
 use super::requests::{Request, Status};
 use super::window::Window;
@@ -28,6 +28,7 @@ const LINGER: Duration = Duration::from_secs(5);
 /// Connected ranks. Dropping it closes this rank's end, and does not wait for the others to.
 pub struct Group {
     shared: Arc<Shared>,
+    failure: Failure,
     backstop: Option<JoinHandle<()>>,
     unparker: Unparker,
     /// The address of the last dma-buf that the NIC refused.
@@ -45,12 +46,14 @@ impl Group {
         context: &Arc<Context>,
         log: &Log,
     ) -> Result<Self> {
+        let failure = engine.failure.clone();
         let shared = Arc::new(Shared::new(engine));
         let unparker = parker.unparker().clone();
         let (served, thread_log) = (Arc::clone(&shared), log.clone());
         let backstop = sys::spawn("rustnet-gin", move || served.serve(&parker, &thread_log))?;
         Ok(Self {
             shared,
+            failure,
             backstop: Some(backstop),
             unparker,
             refused: AtomicUsize::new(0),
@@ -128,7 +131,9 @@ impl Group {
         drop(engine);
 
         let patience = Patience::new("register a window", self.host.settings(), &self.log);
-        self.wait_for_peers(patience, |peer| peer.registered >= number)?;
+        let known = self.wait_for_peers(patience, |peer| peer.registered >= number);
+        // The caller gets no number to deregister, and may free the memory.
+        known.inspect_err(|_| drop(self.deregister(number)))?;
         Ok(number)
     }
 
@@ -283,7 +288,7 @@ impl Group {
     pub fn progress(&self) -> Result<()> {
         self.shared
             .try_lock()
-            .map_or(Ok(()), |mut engine| self.round(&mut engine))
+            .map_or_else(|| self.status(), |mut engine| self.round(&mut engine))
     }
 
     fn round(&self, engine: &mut Engine) -> Result<()> {
@@ -296,9 +301,9 @@ impl Group {
 
     /// The error that ended this group, if any.
     pub fn status(&self) -> Result<()> {
-        self.shared
-            .try_lock()
-            .map_or(Ok(()), |engine| engine.status())
+        // Taking the lock is what turns a panic into an error.
+        drop(self.shared.try_lock());
+        self.failure.check()
     }
 }
 
@@ -318,6 +323,16 @@ impl Drop for Group {
                 .iter_mut()
                 .for_each(|peer| peer.tell(Record::Bye));
             self.linger(drained);
+        } else {
+            // A kernel may be waiting for a signal among them.
+            let mut engine = self.shared.lock();
+            let owed = engine.peers.iter().find(|peer| !peer.is_drained());
+            if let Some(name) = owed.map(|peer| peer.name.clone()) {
+                engine.fail(&Error::remote(format_args!(
+                    "the communicator was closed before its operations for {name} had left; \
+                     see that rank's log"
+                )));
+            }
         }
         let mut engine = self.shared.lock();
         engine.hang_up(Record::Bye, &[]);

@@ -13,6 +13,9 @@ use crate::{Error, Result};
 
 /// Beyond this many arrivals, records stay with their sender.
 const MOST_WAITING: usize = 1024;
+/// Far more answers to gets than NCCL can have open. Holding gets back instead would deadlock two
+/// ranks that get from each other.
+const MOST_UNSENT: usize = 1 << 20;
 
 enum Arrival {
     /// `to` is missing if the window is gone.
@@ -138,6 +141,9 @@ impl Inbox {
                     local.signal((self.rank, context), at, value)?
                 }
                 Some(Arrival::Settled(Record::Get { from, to, len }, _)) => {
+                    if outbox.waiting() >= MOST_UNSENT {
+                        return Err(Error::remote("it keeps getting, and reads no answer"));
+                    }
                     let from = local.windows.find(from, len)?;
                     let found = from.is_some();
                     if let Some(from) = from {
@@ -160,5 +166,25 @@ impl Inbox {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::events::Log;
+
+    #[test]
+    fn answers_that_nobody_reads_are_bounded() {
+        let (mut inbox, mut outbox) = (Inbox::new(0), Outbox::default());
+        let mut local = Local::new(Log::silent());
+        local.windows.count = 1;
+        let (window, offset) = (1, 0);
+        let (from, to) = (Place { window, offset }, Place { window, offset });
+        let refused = (0..=MOST_UNSENT).position(|_| {
+            assert!(inbox.queue(Record::Get { from, to, len: 8 }));
+            inbox.advance(None, &mut outbox, &mut local).is_err()
+        });
+        assert_eq!(refused, Some(MOST_UNSENT));
     }
 }

@@ -89,6 +89,11 @@ impl Outbox {
         self.queue.is_empty() && self.pieces.is_empty()
     }
 
+    /// How many operations have not been prepared.
+    pub fn waiting(&self) -> usize {
+        self.queue.len()
+    }
+
     /// Prepares as many pieces as there is room for, given `bulk_sent` that are still under way.
     pub fn prepare(&mut self, local: &mut Local, bulk_sent: usize) -> Result<()> {
         while self.pieces.len() < PIECES_AHEAD

@@ -13,7 +13,7 @@ use super::outbox::{Operation, Outbox, Payload, Work};
 use super::window::unknown;
 use super::wire::{Advert, Place, Record};
 use crate::events::{Event, escape};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// How long a goodbye may take to explain why a send failed.
 const GOODBYE: Duration = Duration::from_secs(2);
@@ -309,6 +309,10 @@ impl Peer {
         }
         match (receiver.fill(listen), &self.send_failed) {
             (Ok(true), _) => {}
+            // Not a process that went away: see `Sender::last_word`.
+            (Err(error), _) if error.kind() == ErrorKind::InvalidUsage => {
+                return Err(Error::remote(error));
+            }
             (Err(error), _) => self.lose(error, local),
             (Ok(false), Some((since, error))) if since.elapsed() > GOODBYE => {
                 self.lose(error.clone(), local)

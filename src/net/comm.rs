@@ -8,12 +8,12 @@ use crossbeam_utils::sync::Unparker;
 use super::flush::{Flusher, Flushes};
 use super::gpu::Gpu;
 use super::{Buffer, MAX_GROUP, MAX_RECEIVES};
-use crate::Result;
 use crate::memory::Region;
 use crate::protocol::CommId;
 use crate::session::Session;
 use crate::sys::lock;
 use crate::transport::Memory;
+use crate::{Error, Result};
 
 /// What both ends of a comm can do. Dropping it closes the comm, and ends all access to the
 /// memory of its requests.
@@ -43,6 +43,11 @@ impl Comm {
         if failed {
             self.session.fence();
         }
+    }
+
+    /// Ends the comm at both ends with `error`.
+    pub fn fail(&self, error: Error) {
+        self.session.lock().mux.fail(self.id, error);
     }
 
     /// The peer and the device, for messages.

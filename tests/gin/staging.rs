@@ -240,13 +240,66 @@ fn a_failed_copy_at_the_target_is_an_error_on_both_ranks() -> Result<()> {
             let _open = put()?;
         }
         wait(|| Ok(group.has_failed()?.then_some(())))?;
-        ensure!(put().is_err());
-        // It does nothing while the plugin's own thread is at work.
-        wait(|| Ok(group.progress().err().map(drop)))?;
+        // Each call wakes the plugin's own thread, which must not hide the error from the next.
+        for _ in 0..1000 {
+            ensure!(put().is_err() && group.progress().is_err() && group.has_failed()?);
+        }
         let warning = logger::last_warning().unwrap_or_default();
         ensure!(warning.contains("the stand-in says no (700)"), "{warning}");
         ensure!(rank.index() == 1 || warning.contains("rank 1"), "{warning}");
         rank.barrier()
     });
     gpu::run(Launch::this_test(2))
+}
+
+#[test]
+fn a_failed_group_gives_back_the_blocks_that_others_need() -> Result<()> {
+    ranks::enter(|rank| {
+        const LEN: usize = 5 << 20;
+        let (failed, healthy) = (gpu::join(rank)?, gpu::join(rank)?);
+        let (doomed, kept) = (
+            gpu::window(&failed, LEN, 0)?,
+            gpu::window(&healthy, LEN, 0)?,
+        );
+        if rank.index() == 0 {
+            // Four peers' pieces take every block.
+            control("held")?.store(1, SeqCst);
+            let put = |peer| failed.put((0, peer), (&doomed, 0), (&doomed, 0), LEN, None);
+            let _open = (0..4).map(put).collect::<Result<Vec<_>>>()?;
+            ensure!(failed.window(8, 0).is_err());
+            control("held")?.store(0, SeqCst);
+            healthy.finish([healthy.put((0, 1), (&kept, 0), (&kept, 0), LEN, None)?])?;
+        }
+        rank.barrier()
+    });
+    gpu::run(Launch::this_test(4).rank_env(0, "RUSTNET_GIN_TIMEOUT", "3"))
+}
+
+/// The target takes in nothing, so there is no room even for a last word.
+#[test]
+fn a_close_that_leaves_operations_behind_is_an_error_at_their_target() -> Result<()> {
+    ranks::enter(|rank| {
+        const LEN: usize = 16 << 10;
+        let group = gpu::join(rank)?;
+        let window = match rank.index() {
+            0 => group.window(LEN, 0)?,
+            _ => gpu::window(&group, LEN, 0)?,
+        };
+        control("held")?.store(1, SeqCst);
+        rank.barrier()?;
+        if rank.index() == 0 {
+            let put = |_| group.put((0, 1), (&window, 0), (&window, 0), LEN, None);
+            let _open = (0..500).map(put).collect::<Result<Vec<_>>>()?;
+            group.close([])?;
+            rank.barrier()?;
+        } else {
+            rank.barrier()?;
+            control("held")?.store(0, SeqCst);
+            wait(|| Ok(group.has_failed()?.then_some(())))?;
+        }
+        let warning = logger::last_warning().unwrap_or_default();
+        ensure!(warning.contains("for rank 1 ("), "{warning}");
+        rank.barrier()
+    });
+    gpu::run(Launch::this_test(2).env("RUSTNET_PEER_TIMEOUT", "2"))
 }

@@ -102,6 +102,28 @@ fn a_blocked_path_fails_set_up_in_time_and_names_the_rank() -> Result<()> {
     Ok(())
 }
 
+/// Left pinned, its pages would stand in for whatever is next mapped and registered there.
+#[test]
+fn a_window_that_a_peer_never_matches_is_unpinned() -> Result<()> {
+    ranks::enter(|rank| {
+        let group = gpu::join(rank)?;
+        if rank.index() == 1 {
+            group.close([])?;
+            return rank.barrier();
+        }
+        ensure!(group.window(8 << 20, 0).is_err());
+        let status = std::fs::read_to_string("/proc/self/status")?;
+        let pinned = status
+            .split_whitespace()
+            .skip_while(|word| *word != "VmPin:");
+        let kibibytes: usize = pinned.skip(1).take(1).collect::<String>().parse()?;
+        ensure!(kibibytes < 8 << 10, "{kibibytes} KiB are pinned");
+        rank.barrier()
+    });
+    let _guest = Guest::enter()?;
+    hosts(2).run::<()>().map(drop)
+}
+
 #[test]
 fn an_add_in_doubt_is_an_error_on_every_rank() -> Result<()> {
     ranks::enter(|rank| {

@@ -102,7 +102,7 @@ impl Mux {
     }
 
     /// Ends a comm at both ends. Messages that have arrived whole can still be received.
-    pub(in crate::protocol) fn fail(&mut self, id: CommId, error: Error) {
+    pub fn fail(&mut self, id: CommId, error: Error) {
         let Ok(comm @ Comm { error: None, .. }) = self.comms.get(id) else {
             return;
         };
