@@ -6,6 +6,7 @@ mod cc;
 #[path = "../support/cost.rs"]
 mod cost;
 mod doctor;
+mod gin;
 mod gpu;
 mod host;
 mod memory;

@@ -44,6 +44,8 @@ pub struct VerbsLink {
     /// Why the link cannot be used: it is not connected yet, or has failed.
     broken: Option<Error>,
     operations: u64,
+    /// How many of them the caller knows to be complete.
+    told: u64,
     credits: u64,
     /// While fewer operations than this are complete, the next record must be gated.
     gate_until: u64,
@@ -113,6 +115,7 @@ impl VerbsLink {
             route: format!("{} {}", port.name(), ours.describe()),
             broken: Some(Error::new(ErrorKind::Internal, "the link is not connected")),
             operations: 0,
+            told: 0,
             credits: 0,
             gate_until: 0,
             gates: 0,
@@ -439,10 +442,16 @@ impl OneSided for VerbsLink {
     }
 
     fn completed(&mut self) -> Result<u64> {
+        let mut outcome = Ok(());
         if self.queue.completed.operations < self.operations {
-            self.advance()?;
+            outcome = self.advance();
         }
-        Ok(self.queue.completed.operations)
+        // A failure waits until what completed before it has been told: an add must not be in doubt.
+        let completed = self.queue.completed.operations;
+        if std::mem::replace(&mut self.told, completed) == completed {
+            outcome?;
+        }
+        Ok(completed)
     }
 
     fn reads(&self) -> bool {
