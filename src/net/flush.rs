@@ -5,7 +5,7 @@
 
 use std::mem::MaybeUninit;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Buffer, MAX_RECEIVES};
 use crate::memory::{Page, Region};
@@ -21,7 +21,8 @@ const MAX_FLUSHES: usize = 2 * MAX_RECEIVES;
 /// A link to oneself that is silent for this long has an address that is no longer valid.
 const SILENCE: Duration = Duration::from_secs(1);
 const POLLS_PER_LOOK: u32 = 1024;
-const ATTEMPTS: u8 = 3;
+/// Between two links for a read that keeps failing, since making one is slow.
+const RETRY: Duration = Duration::from_millis(20);
 
 /// The byte to read.
 type Place<'a> = (&'a Region, usize);
@@ -135,13 +136,16 @@ impl Reader {
 pub struct Flusher {
     fabric: Arc<dyn Transport>,
     readers: Box<[Mutex<Reader>]>,
+    /// How long a read may fail on a device that is up. The session may be about to leave it.
+    patience: Duration,
 }
 
 impl Flusher {
-    pub fn new(fabric: &Arc<dyn Transport>) -> Self {
+    pub fn new(fabric: &Arc<dyn Transport>, patience: Duration) -> Self {
         Self {
             readers: fabric.devices().iter().map(|_| Mutex::default()).collect(),
             fabric: Arc::clone(fabric),
+            patience,
         }
     }
 
@@ -160,14 +164,25 @@ impl Flusher {
             reader.close();
             return Ok(true);
         }
+        if read.failing.is_some_and(|(_, last)| last.elapsed() < RETRY) {
+            return Ok(false);
+        }
         reader
             .advance(&*self.fabric, read, (region, address))
             .or_else(|error| {
                 reader.close();
-                read.failures += u8::from(matches!(self.fabric.health(read.device), Health::Up));
-                match read.failures {
-                    ..ATTEMPTS => Ok(false),
-                    _ => Err(error.context("cannot flush GPU memory")),
+                let (now, is_up) = (
+                    Instant::now(),
+                    matches!(self.fabric.health(read.device), Health::Up),
+                );
+                let since = read
+                    .failing
+                    .filter(|_| is_up)
+                    .map_or(now, |(since, _)| since);
+                read.failing = Some((since, now));
+                match now - since < self.patience {
+                    true => Ok(false),
+                    false => Err(error.context("cannot flush GPU memory")),
                 }
             })
     }
@@ -177,7 +192,8 @@ impl Flusher {
 struct Read {
     device: usize,
     number: Option<u64>,
-    failures: u8,
+    /// When it began to fail, and when it last did.
+    failing: Option<(Instant, Instant)>,
 }
 
 struct Flush {
@@ -220,7 +236,7 @@ impl Flushes {
             flush.reads[at] = first.then_some(Read {
                 device,
                 number: None,
-                failures: 0,
+                failing: None,
             });
         }
         flush.advance(flusher, devices)?;

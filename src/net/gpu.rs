@@ -19,7 +19,7 @@ impl Gpu {
         let wanted = !matches!(env.switch("NCCL_GDR_FLUSH_DISABLE"), Ok(Some(true)));
         let fabric = host.devices().fabric().filter(|_| wanted);
         Self {
-            flusher: fabric.map(Flusher::new),
+            flusher: fabric.map(|fabric| Flusher::new(fabric, host.settings().peer_timeout)),
             ..Self::from_env(env)
         }
     }

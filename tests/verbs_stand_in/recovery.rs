@@ -63,6 +63,33 @@ fn a_dmabuf_follows_the_traffic_to_another_device() -> Result<()> {
 }
 
 #[test]
+fn a_flush_outlasts_a_passing_fault_and_reports_a_lasting_one() -> Result<()> {
+    ranks::enter(|rank| {
+        let (pair, target) = (start()?.pair(1, 2)?, Gpu::new(false)?);
+        let to = target.register(&pair.1)?;
+        // SAFETY: that is its type.
+        let break_reads = unsafe { control::<extern "C" fn(bool)>("stand_in_break_reads")? };
+        break_reads(true);
+        let mut flush = pair
+            .1
+            .iflush(&[to.span(..)])?
+            .context("nothing was flushed")?;
+        let mut done = || Ok(pair.1.test_without_sizes(&mut flush)?.then_some(()));
+        if rank.input()? {
+            ensure!(wait_for(Duration::from_millis(200), &mut done)?.is_none());
+            break_reads(false);
+            return wait(done);
+        }
+        ensure!(wait(done).is_err());
+        Ok(())
+    });
+    trace(&host("").input(true))?;
+    let trace = trace(&host("RUSTNET_PEER_TIMEOUT=2").input(false))?;
+    assert_holds(&trace, &["cannot flush GPU memory", "status 12"]);
+    Ok(())
+}
+
+#[test]
 fn tcp_takes_over_gpu_buffers_through_staging() -> Result<()> {
     ranks::enter(|_| {
         let pair = start()?.pair(0, 0)?;

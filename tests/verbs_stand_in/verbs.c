@@ -62,7 +62,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct region *regions[SLOTS];
 static struct pair *pairs[SLOTS];
 static unsigned last_key, last_pair;
-static _Atomic bool large_writes_fail;
+static _Atomic bool large_writes_fail, reads_fail;
 
 static void unlock(int *held) { (void)held, pthread_mutex_unlock(&lock); }
 static void *refuse(int cause) { return errno = cause, NULL; }
@@ -79,6 +79,9 @@ static long now(void) {
 
 /* For tests: from now on only small writes work, as when PCIe keeps the NIC from the buffers. */
 void stand_in_break_large_writes(void) { large_writes_fail = true; }
+
+/* For tests: reads fail while this is set, with the port up. */
+void stand_in_break_reads(bool broken) { reads_fail = broken; }
 
 /* For tests: raises an asynchronous event, and takes the port down or up with it. */
 void stand_in_event(int nic, enum ibv_event_type type) {
@@ -119,6 +122,7 @@ static enum ibv_wc_status place(struct pair *pair, struct pair *peer, struct wor
     char *local = wr->send_flags & IBV_SEND_INLINE ? work->data
                                                    : reach(&pair->qp, work->sge.lkey, work->sge.addr, len, 0);
     if (!local || (large_writes_fail && len > 1 << 16)) return IBV_WC_LOC_PROT_ERR;
+    if (reads_fail && wr->opcode == IBV_WR_RDMA_READ) return IBV_WC_RETRY_EXC_ERR;
     if (wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
         char *word = reach(&peer->qp, wr->wr.atomic.rkey, wr->wr.atomic.remote_addr, 8, IBV_ACCESS_REMOTE_ATOMIC);
         if (!word) return IBV_WC_REM_ACCESS_ERR;
