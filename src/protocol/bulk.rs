@@ -155,7 +155,7 @@ impl Bulk {
             _ if !self.resumed => return,
             _ if direct => &mut self.direct,
             Way::Held => return,
-            Way::Lanes if target.direct_only && self.expects_rails => &mut self.stranded,
+            _ if target.direct_only && self.expects_rails => &mut self.stranded,
             Way::Lanes if !source.on_gpu() && !target.on_gpu => &mut self.lanes,
             _ => &mut self.logged,
         };
@@ -208,9 +208,9 @@ impl Mux {
         }
     }
 
-    /// Says that an epoch without rails may be followed by one with them.
-    pub fn expect_rails(&mut self) {
-        self.common.bulk.expects_rails = true;
+    /// Says whether the session is on TCP only until it has rails.
+    pub fn expect_rails(&mut self, expected: bool) {
+        self.common.bulk.expects_rails = expected;
     }
 
     /// Whether a message cannot go on without rails.

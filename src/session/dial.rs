@@ -296,6 +296,11 @@ impl Search {
         self.attempts().any(|attempt| attempt.connected.is_some())
     }
 
+    /// Our own thread was `late`, and tried nothing meanwhile.
+    pub fn overslept(&mut self, late: Duration) {
+        self.hopeful += late;
+    }
+
     /// Whether no attempt has got through for `time`.
     pub fn is_blocked(&self, time: Duration, now: Instant) -> bool {
         now >= self.hopeful + time && !self.is_connected()

@@ -162,8 +162,11 @@ impl Driver {
         {
             self.liveness.reached();
         }
-        self.liveness
-            .overslept(now.saturating_duration_since(self.due));
+        let late = now.saturating_duration_since(self.due);
+        self.liveness.overslept(late);
+        if let Some(search) = &mut self.search {
+            search.overslept(late);
+        }
         let outcome = self.try_tend(tools, now);
         self.due = *outcome.as_ref().unwrap_or(&now);
         let mut state = self.session.lock();

@@ -115,7 +115,7 @@ impl Negotiator {
             fall_back(state, &why);
             return Ok(None);
         };
-        state.mux.expect_rails();
+        state.mux.expect_rails(true);
         Ok(Some(Self {
             transport,
             preferred: pairs::preferred(&ours, &theirs),

@@ -349,6 +349,7 @@ impl Driver {
             .map(|rail| rail.device)
             .filter(|_| one_sided)
             .collect();
+        (state.mux).expect_rails(self.fabric.is_some() && !self.on_rails);
         state.mux.resume(epoch, received, &devices, way)?;
 
         let interfaces = session.directory.devices.interfaces();
