@@ -19,6 +19,7 @@ pub trait Plugin: 'static {
 
     /// The fabric to use in place of TCP. `None` means that this host has no such hardware. An
     /// error means that it has some but cannot use it, and is shown to the user as the reason.
+    /// One of the kind `InvalidUsage`, as for a bad setting, fails the plugin's start instead.
     fn fabric(_settings: &Settings) -> Result<Option<Arc<dyn Transport>>> {
         Ok(None)
     }

@@ -180,6 +180,8 @@ fn choose_fabric<P: Plugin>(settings: &Settings, log: &Log) -> Result<Option<Fab
             Ok(None)
         }
         (Ok(found), _) => Ok(found),
+        // A typing error must not leave the job on TCP.
+        (Err(error), _) if error.kind() == ErrorKind::InvalidUsage => Err(error),
         (Err(error), _) => {
             log.emit(Event::FabricUnusable { error: &error });
             Ok(None)

@@ -42,7 +42,7 @@ events! {
     Start Started { version: &'a str, transport: &'a str, devices: &'a str }
         => "rustnet {version}, transport {transport}, devices {devices}";
     Warn UnknownSetting { name: &'a str, nearest: &'a str }
-        => "{name} is not a setting and is ignored; the nearest is {nearest}";
+        => "\"{name}\" is not a setting and is ignored; the nearest is {nearest}";
     Warn CallFailed { call: &'a str, error: &'a Error } => "{call}: {error}";
     Warn FabricUnusable { error: &'a Error }
         => "using TCP, which is slower: {error} (RUSTNET_TRANSPORT=tcp silences this, and \

@@ -130,7 +130,11 @@ impl Environment {
     #[doc(hidden)]
     pub fn unknown(&self) -> impl Iterator<Item = (&str, &'static str)> {
         self.variables()
-            .filter(|name| name.to_ascii_uppercase().starts_with("RUSTNET_"))
+            .filter(|name| {
+                // NCCL takes all that precedes the = in its files as the name, even `export`.
+                let last_word = name.split_whitespace().next_back().unwrap_or_default();
+                last_word.to_ascii_uppercase().starts_with("RUSTNET_")
+            })
             .filter(|name| SETTINGS.iter().all(|setting| setting.name != *name))
             .filter_map(|name| {
                 let upper = name.to_ascii_uppercase();
@@ -180,7 +184,8 @@ pub(super) fn switch(text: &str) -> Option<bool> {
 }
 
 fn integer(text: &str) -> Option<i64> {
-    let text = text.to_ascii_lowercase();
+    // NCCL stops at the first character that is no digit, so nccl.conf often has comments there.
+    let text = text.split('#').next()?.trim_end().to_ascii_lowercase();
     let (sign, digits) = match text.strip_prefix('-') {
         Some(digits) => (-1, digits),
         None => (1, text.strip_prefix('+').unwrap_or(&text)),
@@ -211,6 +216,7 @@ mod tests {
             assert_eq!(read(text).unwrap(), Some(value), "{text}");
         }
         assert_eq!(read(" \"' 7 '\"\r\n").unwrap(), Some(7));
+        assert_eq!(read("3  # RoCE v2").unwrap(), Some(3));
         assert_eq!(read(" ''").unwrap(), None);
         for text in ["256", "--1", "0x", "09", "1 2", "x", "99999999999999999999"] {
             let error = read(text).unwrap_err().to_string();
@@ -227,10 +233,12 @@ mod tests {
             ("RUSTNET_THREADS", "1"),
             ("RUSTNET_TIMEOUT", "1"),
             ("rustnet_gin", "1"),
+            ("export RUSTNET_KEY_FILE", "/key"),
             ("PATH", "/bin"),
         ]);
         let expected = [
             ("RUSTNET_TIMEOUT", "RUSTNET_PEER_TIMEOUT"),
+            ("export RUSTNET_KEY_FILE", "RUSTNET_KEY_FILE"),
             ("rustnet_gin", "RUSTNET_GIN"),
         ];
         assert_eq!(env.unknown().collect::<Vec<_>>(), expected);

@@ -76,7 +76,7 @@ fn an_unknown_name_draws_one_labelled_warning_that_stays_text() {
         ("POD_NAME", "a\nb\x1b[0m"),
     ]);
     assert_eq!(code, Code::SUCCESS);
-    let expected = "NET/rustnet : RUSTNET_THREAD%n%s is not a setting and is ignored; the nearest \
+    let expected = "NET/rustnet : \"RUSTNET_THREAD%n%s\" is not a setting and is ignored; the nearest \
                     is RUSTNET_THREADS [job 41, rank 3, pod a\\nb\\u{1b}[0m]";
     assert_eq!(warnings(&lines), [expected]);
     let mut warnings = lines.iter().filter(|line| line.level == WARN);

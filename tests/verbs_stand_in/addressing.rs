@@ -95,6 +95,10 @@ fn a_wrong_setting_is_named() -> Result<()> {
     ranks::enter(|_| Ok(start().err().and(logger::last_warning())));
     for (setting, part) in [
         ("NCCL_IB_SL=16", "NCCL_IB_SL=\"16\""),
+        (
+            "NCCL_IB_TC=high RUSTNET_TRANSPORT=auto",
+            "NCCL_IB_TC=\"high\"",
+        ),
         ("NCCL_IB_ADDR_RANGE=10.0.0.0", "such as 10.0.0.0/8"),
         ("NCCL_IB_PKEY=9", "NCCL_IB_PKEY=9"),
         ("NCCL_IB_HCA=mlx4", "left out by NCCL_IB_HCA"),

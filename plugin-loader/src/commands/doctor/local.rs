@@ -147,11 +147,9 @@ fn rdma_ports(settings: &Settings, findings: &mut Findings) -> Vec<Device> {
     let ports = match verbs::survey(&settings.env) {
         Ok(ports) => ports,
         Err(error) => {
-            findings.add(
-                severity,
-                format!("RDMA cannot be used: {error}"),
-                "correct that",
-            );
+            let is_read = settings.transport != TransportChoice::Tcp;
+            let severity = if is_read { Severity::Problem } else { severity };
+            findings.add(severity, error, "correct or unset it");
             return Vec::new();
         }
     };

@@ -53,7 +53,7 @@ pub fn examine(env: &Environment, findings: &mut Findings) -> (Settings, Vec<Row
             findings.problem(error, format!("correct or unset it (set by: {source})"));
         }
     }
-    for (name, nearest) in env.unknown() {
+    for (name, nearest) in env.unknown().filter(|(name, _)| !name.contains(' ')) {
         let fix = format!("remove it, or write {nearest} if that was meant");
         findings.warning(format!("{name} is not a setting"), fix);
     }
