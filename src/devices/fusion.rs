@@ -76,6 +76,12 @@ impl Policy {
         match self {
             // NCCL 2.26 wraps every device in a group of one, and asks for ever if refused.
             _ if devices.len() == 1 => None,
+            _ if devices
+                .iter()
+                .any(|d| d.link_layer != devices[0].link_layer) =>
+            {
+                Some("their link layers differ")
+            }
             Self::Asked => None,
             Self::Never(reason) => Some(reason),
             // NCCL proposes all devices without a PCI path as one, whatever they lead to.

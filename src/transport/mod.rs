@@ -319,6 +319,9 @@ pub struct Device {
     pub rail: Option<i16>,
     /// The plane that it is cabled to.
     pub plane: Option<i16>,
+    /// The kind of network that it leads to, where one transport has several. Devices that differ
+    /// in this are never fused.
+    pub link_layer: &'static str,
     /// The NUMA node nearest to it.
     pub numa_node: Option<u32>,
     /// Whether GPU memory can be registered by address.
@@ -339,6 +342,7 @@ impl Device {
             latency: 0.0,
             rail: None,
             plane: None,
+            link_layer: "",
             numa_node: None,
             gpu_memory: false,
             dmabuf: false,

@@ -23,6 +23,10 @@ fn devices_come_in_pci_order_with_their_true_properties() -> Result<()> {
             Ok(format!("{} {place} {} {pointers}", p.name, p.speed))
         };
         let devices: Result<Vec<_>> = (0..plugin.devices()?).map(describe).collect();
+        assert!(
+            plugin.make_vdevice(&[1, 3]).is_err(),
+            "InfiniBand with RoCE"
+        );
         Ok((devices?, plugin.make_vdevice(&[1, 2]).is_ok()))
     });
     let run =

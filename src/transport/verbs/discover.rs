@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use super::config::Config;
 use super::link::VerbsLink;
-use super::nic::{Nic, Port};
+use super::nic::{Nic, Port, is_infiniband};
 use super::sys::{self, Library};
 use crate::settings::Environment;
 use crate::transport::Device;
@@ -140,6 +140,10 @@ impl DeviceList {
         };
         let mut device = Device::new(port.name(), u64::from_be(guid), speed(&port)?);
         device.port = port.number.into();
+        device.link_layer = match is_infiniband(&port.active()?) {
+            true => "InfiniBand",
+            false => "Ethernet",
+        };
         device.pci_path = pci_function(&nic.directory).ok();
         device.numa_node = (device.pci_path.as_ref())
             .and_then(|path| fs::read_to_string(path.join("numa_node")).ok())
