@@ -56,6 +56,10 @@ fn the_default_order_is_nccls() {
     let with_ib = format!("{two}; nic ib0 192.0.2.33/28");
     assert_eq!(offered(&with_ib, root), "[0]ib0:192.0.2.33");
     assert_eq!(offered(two, root), "[0]eth1:192.0.2.17");
+    let secondary = "nic eth0 192.0.2.1/28; nic eth1 192.0.2.33/28 192.0.2.17/28";
+    assert_eq!(offered(secondary, root), "[0]eth1:192.0.2.17");
+    let compose = "nic br-0123456789ab 192.0.2.1/28; nic br-ex 192.0.2.17/28";
+    assert_eq!(offered(compose, ""), "[0]br-ex:192.0.2.17");
     assert_eq!(offered(two, ""), "[0]eth0:192.0.2.1 [1]eth1:192.0.2.17");
     let bridges = "nic virbr0 192.0.2.1/28; nic docker0 192.0.2.17/28";
     assert_eq!(offered(bridges, ""), "[0]docker0:192.0.2.17");

@@ -36,13 +36,12 @@ pub struct Interface {
 impl Interface {
     /// Whether `other` is on this interface's subnet.
     pub fn reaches(&self, other: IpAddr) -> bool {
-        let differing = match (self.address.ip(), other) {
-            (IpAddr::V4(a), IpAddr::V4(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            (IpAddr::V6(a), IpAddr::V6(b)) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-            _ => return false,
-        };
-        differing >= self.prefix_len.into()
+        on_subnet((self.address.ip(), self.prefix_len), other)
     }
+}
+
+fn on_subnet((own, prefix_len): (IpAddr, u8), other: IpAddr) -> bool {
+    ipnet::IpNet::new(own, prefix_len).is_ok_and(|subnet| subnet.contains(&other))
 }
 
 /// Any interface of the host, and whether it is used.
@@ -94,13 +93,13 @@ pub fn survey(env: &Environment) -> Result<Vec<Candidate>> {
         },
     )?;
     let entries = entries().map_err(|cause| Error::os("cannot list network interfaces", cause))?;
-    let mut candidates = candidates(&entries, ipv4);
-
     // NCCL ignores a value of one character, and its bootstrap must agree with us.
     let filter = env.text("NCCL_SOCKET_IFNAME").filter(|text| text.len() > 1);
+    let root = filter.map_or_else(|| root_address(env), |_| None);
+    let mut candidates = candidates(&entries, ipv4, root);
     match filter.zip(env.names("NCCL_SOCKET_IFNAME")?) {
         Some((text, list)) => apply_filter(&mut candidates, text, &list),
-        None => apply_default_order(&mut candidates, root_address(env)),
+        None => apply_default_order(&mut candidates, root),
     }
     let used = candidates.iter_mut().filter(|c| c.unused.is_none());
     for (position, candidate) in used.enumerate() {
@@ -134,7 +133,7 @@ fn apply_default_order(candidates: &mut [Candidate], root: Option<IpAddr>) {
             _ if root.is_some_and(|root| candidate.interface.reaches(root)) => {
                 (1, "not InfiniBand")
             }
-            _ if named("docker") => (4, "a container bridge"),
+            _ if is_dockers(&candidate.interface.name) => (4, "a container bridge"),
             _ if named("lo") => (5, "loopback"),
             _ if named("virbr") => (6, "a virtual machine bridge"),
             Some(doubt) => (3, doubt),
@@ -168,6 +167,12 @@ impl Candidate {
     }
 }
 
+/// Docker names the bridge of a further network `br-` and twelve digits of its id.
+fn is_dockers(name: &str) -> bool {
+    let is_id = |id: &str| id.len() == 12 && id.bytes().all(|digit| digit.is_ascii_hexdigit());
+    name.starts_with("docker") || name.strip_prefix("br-").is_some_and(is_id)
+}
+
 fn link_local(address: IpAddr) -> bool {
     match address {
         IpAddr::V4(address) => address.is_link_local(),
@@ -187,16 +192,21 @@ struct Entry {
     address: Option<(IpAddr, u8)>,
 }
 
-fn candidates(entries: &[Entry], ipv4: Option<bool>) -> Vec<Candidate> {
+fn candidates(entries: &[Entry], ipv4: Option<bool>, root: Option<IpAddr>) -> Vec<Candidate> {
     let address = |entry: &Entry| {
         let (ip, prefix_len) = entry.address?;
         ipv4.is_none_or(|ipv4| ipv4 == ip.is_ipv4())
             .then_some((ip, prefix_len))
     };
     // The first record of each name wins, and the sort is stable: NCCL's order, but an address
-    // that only neighbours can reach comes last.
+    // that only neighbours can reach comes last. One on the root's subnet comes first, unless
+    // InfiniBand is chosen anyway.
     let mut entries: Vec<_> = entries.iter().collect();
-    entries.sort_by_key(|entry| address(entry).map_or(2, |(ip, _)| u8::from(link_local(ip))));
+    entries.sort_by_key(|entry| match (address(entry), root) {
+        (Some(own), Some(root)) if on_subnet(own, root) && !entry.name.starts_with("ib") => 0,
+        (Some((ip, _)), _) => 1 + u8::from(link_local(ip)),
+        (None, _) => 3,
+    });
 
     let mut candidates: Vec<Candidate> = Vec::new();
     for entry in entries {
