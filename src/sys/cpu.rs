@@ -72,14 +72,33 @@ impl Cores {
             )
         };
         // A rank that is bound to some cores has been given its share already.
-        let shared = if i64::from(allowed) < online {
-            online as usize
-        } else {
-            process
+        let shared = match is_bound(allowed, online, settings.env.text(LOCAL_RANKS[0]).is_some()) {
+            true => online as usize,
+            false => process,
         };
         Self {
             process,
             rank: process.min(shared / ranks.max(1)),
         }
+    }
+}
+
+/// Whether the `allowed` cores are this rank's own. torchrun starts its ranks itself, so if it has
+/// the same, they are a cpuset that all of them share.
+fn is_bound(allowed: i32, online: i64, under_torchrun: bool) -> bool {
+    // SAFETY: neither call has a precondition.
+    let inherited = || unsafe { libc::CPU_EQUAL(&affinity(0), &affinity(libc::getppid())) };
+    i64::from(allowed) < online && !(under_torchrun && inherited())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cpuset_that_torchrun_has_too_is_shared() {
+        assert!(!is_bound(32, 128, true));
+        assert!(is_bound(32, 128, false));
+        assert!(!is_bound(128, 128, false));
     }
 }
