@@ -222,7 +222,7 @@ pub const SETTINGS: &[Setting] = &[
     },
     Setting {
         name: "RUSTNET_METRICS_LISTEN",
-        allowed: "[ADDRESS:]PORT or [ADDRESS:]LOW-HIGH, such as 9400-9407 or 0.0.0.0:9400",
+        allowed: "[ADDRESS:]PORT or [ADDRESS:]LOW-HIGH, such as 9480-9487 or 0.0.0.0:9480",
         default: "no port",
         meaning: "Serves the counters over HTTP for Prometheus, to anyone who can connect. Each \
                   process takes the first free port. The address defaults to 127.0.0.1.",

@@ -28,6 +28,13 @@ fn run_gives_the_job_what_env_prints() {
 }
 
 #[test]
+fn the_short_name_that_some_releases_need_is_kept() {
+    let mut job = rustnet("run -- printenv NCCL_NET_PLUGIN");
+    let output = job.env("NCCL_NET_PLUGIN", "rustnet").output();
+    assert_eq!(printed(output.unwrap()), "rustnet\n");
+}
+
+#[test]
 fn run_ends_as_the_job_does() {
     let status = |mut command: Command| command.output().unwrap().status.code();
     let mut job = rustnet("run sh -c");

@@ -70,6 +70,9 @@ fn the_exit_status_says_whether_a_job_would_work() {
             "does not start",
         ),
         ("env NCCL_NET_PLUGIN=libabsent.so", "could not load"),
+        ("env NCCL_SOCKET_IFNAME='eth0'", "NCCL itself finds no"),
+        ("env NCCL_SOCKET_IFNAME==eth9,eth0:1", ""),
+        ("env NCCL_NET='rustnet'", "names no network"),
         ("prlimit --nofile=100", "100 descriptors"),
         ("", ""),
     ];
@@ -90,6 +93,27 @@ fn the_exit_status_says_whether_a_job_would_work() {
             problems.iter().all(|p| p.to_string().contains(problem)),
             "{text}"
         );
+    }
+}
+
+#[test]
+fn a_launchers_variables_never_cost_the_report_on_this_host() {
+    let host = Network::new("nic eth0 192.0.2.1/28");
+    let doctor = |rank: usize, port: usize, arguments: &str| {
+        let place = format!("RANK={rank} LOCAL_RANK={rank} WORLD_SIZE=2 MASTER_PORT={port}");
+        host.rustnet(&format!("env {place} MASTER_ADDR=127.0.0.1"), arguments)
+    };
+    let [local, unmet, first, _] = run([
+        doctor(0, 1, "doctor --local"),
+        doctor(0, 2, "doctor --meet-timeout 1"),
+        doctor(0, 3, "doctor"),
+        doctor(1, 3, "doctor"),
+    ]);
+    assert_eq!([local.0, unmet.0, first.0], [0, 1, 0]);
+    assert_line(&unmet.1, &["fix", "--local"]);
+    assert_line(&first.1, &["warning", "all ranks are on one host"]);
+    for (_, text) in [local, unmet, first] {
+        assert_line(&text, &["eth0", "yes"]);
     }
 }
 

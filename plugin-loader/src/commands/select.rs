@@ -65,8 +65,11 @@ impl Choice {
         })?;
         let plain = !name.is_empty() && !name.contains(char::is_control);
         ensure!(plain, "NCCL_NET cannot select a plugin named {name:?}");
+        // NCCL 2.27.3, and those before 2.21, can load it only by this short name.
+        let short = std::env::var("NCCL_NET_PLUGIN").ok();
+        let short = short.filter(|short| *short == name && self.plugin.is_none());
         Ok(vec![
-            ("NCCL_NET_PLUGIN", path.into()),
+            ("NCCL_NET_PLUGIN", short.unwrap_or(path.into())),
             // Without this NCCL takes its own transports whenever the plugin fails to start.
             ("NCCL_NET", name),
             // NCCL 2.28 and 2.29 lose the plugin, and 2.29.7 to 2.30.4 its GIN, once the last

@@ -115,7 +115,12 @@ impl Place {
             // mpirun's own step leaves out the host that it runs on.
             let step = variable("SLURM_STEP_NODELIST").filter(|_| launcher.name != "mpirun");
             let nodes = step.or_else(|| variable("SLURM_JOB_NODELIST"));
-            variable("MASTER_ADDR").or(nodes.map(|list| first_node(&list)))
+            let (master, node) = (variable("MASTER_ADDR"), nodes.map(|list| first_node(&list)));
+            // A batch script often sets that for its training step, which may be on other nodes.
+            match launcher.name {
+                "srun" => node.or(master),
+                _ => master.or(node),
+            }
         };
         let job: Vec<_> = launcher.job.iter().filter_map(|n| variable(n)).collect();
         let local_rank = number(launcher.local_rank)?.or(number("SLURM_LOCALID")?);
@@ -167,6 +172,10 @@ mod tests {
         let one_host = format!("{mpirun} OMPI_COMM_WORLD_LOCAL_SIZE=2");
         for (variables, expected) in [
             (srun, ("srun", 3, 4, 1, Some("r1-gpu07"))),
+            (
+                &format!("{srun} MASTER_ADDR=head"),
+                ("srun", 3, 4, 1, Some("r1-gpu07")),
+            ),
             (&torchrun, ("torchrun", 9, 16, 5, Some("head"))),
             (mpirun, ("mpirun", 1, 2, 0, None)),
             (&one_host, ("mpirun", 1, 2, 0, Some("127.0.0.1"))),

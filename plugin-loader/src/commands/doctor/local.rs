@@ -121,6 +121,20 @@ fn interfaces(settings: &Settings, findings: &mut Findings) -> Vec<Device> {
     } else if used().all(|c| c.interface.address.ip().is_loopback()) {
         findings.warning("only loopback is used, so jobs cannot span hosts", fix);
     }
+    // NCCL's own sockets take the value as it is, quotes and all.
+    let raw = std::env::var("NCCL_SOCKET_IFNAME").unwrap_or_default();
+    let names = raw.strip_prefix('=').unwrap_or(&raw).split(',');
+    let mut names =
+        names.filter_map(|entry| entry.split(':').next().filter(|name| !name.is_empty()));
+    let is_known = |name| {
+        candidates
+            .iter()
+            .any(|c| c.interface.name.starts_with(name))
+    };
+    if raw.len() > 1 && !raw.starts_with('^') && used().count() > 0 && !names.any(is_known) {
+        let what = format!("NCCL itself finds no interface for NCCL_SOCKET_IFNAME={raw:?}");
+        findings.problem(what, "write it without quotes or spaces");
+    }
     let devices = candidates.into_iter().map(|candidate| {
         let interface = candidate.interface;
         let address = Some(interface.address.ip()).filter(|ip| !ip.is_unspecified());

@@ -66,10 +66,10 @@ pub fn survey(world: &mut World, host: Host, own: Findings, timeout: Duration) -
         ranks.push(rank);
         hosts.push(host);
     }
-    ensure!(
-        hosts.len() > 1,
-        "all ranks are on one host: start one on each"
-    );
+    if hosts.len() < 2 {
+        let what = "all ranks are on one host, so no path between hosts was tried";
+        findings.warning(what, "start a rank on each host");
+    }
     compare(&hosts, &mut findings);
 
     let mut links = Vec::new();

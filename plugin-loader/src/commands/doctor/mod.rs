@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use plugin_loader::hosts::Meeting;
+use plugin_loader::hosts::{Meeting, Place, World};
 use plugin_loader::ranks;
 use plugin_loader::units::printable;
 use serde::{Deserialize, Serialize};
@@ -32,6 +32,10 @@ pub struct Args {
     /// Print one JSON document
     #[arg(long)]
     json: bool,
+
+    /// Examine only this host, even if a launcher's variables are set
+    #[arg(long, conflicts_with_all = ["listen", "connect", "rendezvous"])]
+    local: bool,
 
     /// Between hosts: how long a pair of devices may stay silent
     #[arg(long, value_name = "SECONDS", default_value_t = 3,
@@ -96,7 +100,12 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     ranks::enter(probe::run);
     let (host, mut findings) = local::examine(args.nccl.as_deref());
     let (mut hosts, mut links, mut own, mut prints) = (vec![host], Vec::new(), 0, true);
-    if let Some(mut world) = args.meeting.join()? {
+    let world = meet(args).unwrap_or_else(|error| {
+        let fix = "start this command on every rank, or add --local to examine only this host";
+        findings.problem(format!("{error:#}"), fix);
+        None
+    });
+    if let Some(mut world) = world {
         let timeout = Duration::from_secs(args.timeout);
         let survey = matrix::survey(&mut world, hosts.remove(0), findings, timeout)?;
         (hosts, links, findings, own) = (survey.hosts, survey.links, survey.findings, survey.own);
@@ -118,6 +127,23 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         print_verdict(&report);
     }
     Ok(ExitCode::from(u8::from(!report.would_work)))
+}
+
+fn meet(args: &Args) -> Result<Option<World>> {
+    if args.local {
+        return Ok(None);
+    }
+    // A shell in a job's pod has the job's variables, and nobody else will come.
+    if let Ok(Some(Place {
+        launcher,
+        size,
+        local_rank: 0,
+        ..
+    })) = Place::from_launcher()
+    {
+        eprintln!("Meeting {size} ranks, as {launcher}'s variables say; --local skips that.");
+    }
+    args.meeting.join()
 }
 
 fn print_verdict(report: &Report) {

@@ -11,6 +11,8 @@ use super::{Findings, Severity};
 use crate::commands::nccl::find_nccl;
 
 const USE_RUN: &str = "start jobs with `rustnet run -- COMMAND`, or use what `rustnet env` prints";
+const USE_NAME: &str = "this NCCL takes no file name: set NCCL_NET_PLUGIN=rustnet, which `rustnet run` \
+                        keeps, and add the directory of libnccl-net-rustnet.so to LD_LIBRARY_PATH";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Nccl {
@@ -77,15 +79,22 @@ fn selection(env: &Environment, release: Option<[i32; 3]>, findings: &mut Findin
     match (files.find_map(|file| table_name(&file)).as_deref(), net) {
         (None, _) => {
             let what = format!("NCCL could not load NCCL_NET_PLUGIN={plugin:?}");
-            findings.add(severity, what, USE_RUN);
+            findings.add(severity, what, if takes_files { USE_RUN } else { USE_NAME });
         }
         (Some("rustnet"), None) => findings.warning(
             "if the plugin failed to start, NCCL would silently use its own transport",
             "set NCCL_NET=rustnet",
         ),
         (Some("rustnet"), Some(net)) if !required => {
-            let what = format!("NCCL_NET={net:?} makes NCCL pass over rustnet");
-            findings.warning(what, "set NCCL_NET=rustnet");
+            let (severity, effect) = match net.to_ascii_lowercase().as_str() {
+                "socket" | "ib" => (Severity::Warning, "makes NCCL pass over rustnet"),
+                _ => (Severity::Problem, "names no network that NCCL has"),
+            };
+            findings.add(
+                severity,
+                format!("NCCL_NET={net:?} {effect}"),
+                "set NCCL_NET=rustnet",
+            );
         }
         (Some("rustnet"), _) => {}
         (Some(other), _) => {
