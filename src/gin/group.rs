@@ -324,9 +324,10 @@ impl Drop for Group {
                 .for_each(|peer| peer.tell(Record::Bye));
             self.linger(drained);
         } else {
-            // A kernel may be waiting for a signal among them.
+            // Notices can be dropped, but a kernel may be waiting for a put or a signal.
             let mut engine = self.shared.lock();
             let owed = engine.peers.iter().find(|peer| !peer.is_drained());
+            let owed = owed.filter(|_| engine.local.requests.any_open());
             if let Some(name) = owed.map(|peer| peer.name.clone()) {
                 engine.fail(&Error::remote(format_args!(
                     "the communicator was closed before its operations for {name} had left; \

@@ -52,6 +52,10 @@ impl Requests {
         }
     }
 
+    pub fn any_open(&self) -> bool {
+        self.slots.iter().any(|slot| matches!(slot, Slot::Open(_)))
+    }
+
     /// Frees the request if it is done.
     pub fn test(&mut self, request: Request, round: u64) -> Result<Status> {
         match self.slots.get_mut(request.index()) {

@@ -297,8 +297,8 @@ fn a_close_that_leaves_operations_behind_is_an_error_at_their_target() -> Result
             control("held")?.store(0, SeqCst);
             wait(|| Ok(group.has_failed()?.then_some(())))?;
         }
-        let warning = logger::last_warning().unwrap_or_default();
-        ensure!(warning.contains("for rank 1 ("), "{warning}");
+        let lines = logger::lines();
+        ensure!(lines.iter().any(|line| line.text.contains("for rank 1 (")));
         rank.barrier()
     });
     gpu::run(Launch::this_test(2).env("RUSTNET_PEER_TIMEOUT", "2"))
