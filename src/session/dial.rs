@@ -324,6 +324,8 @@ impl Search {
             if entry.attempt.is_none() && (now < entry.due || outranked || asked) {
                 continue;
             }
+            let unanswered = |attempt: &Attempt| attempt.asked && now - attempt.started >= PATIENCE;
+            let swallowed = entry.attempt.as_ref().is_some_and(unanswered);
             let outcome = entry.advance(session, tools, now);
             let Some(attempt) = &mut entry.attempt else {
                 let Err(error) = outcome else { continue };
@@ -332,6 +334,10 @@ impl Search {
                 }
                 refused |= entry.trusted && error.errno() == Some(libc::ECONNREFUSED);
                 entry.rest(self.reason, now);
+                if swallowed {
+                    // It would greet first again, and no other route would get a turn.
+                    entry.due += 2 * HEAD_START;
+                }
                 entry.last_error = Some(error);
                 continue;
             };

@@ -147,6 +147,7 @@ impl Driver {
         match search.reason {
             // It gave up its link for a better route, and lost that too.
             Reason::Lost if search.routes() < self.routes.len() && !search.has_asked() => {
+                self.watch.postpone_return(now);
                 self.begin_search(Reason::Lost, now);
                 return Ok(Some(now));
             }

@@ -81,6 +81,12 @@ impl Watch {
         self.swallowed > 1
     }
 
+    /// A return to a better route has failed, at the price of a pause.
+    pub fn postpone_return(&mut self, now: Instant) {
+        self.absence = (4 * self.absence).min(PROBATION);
+        self.return_due = now + self.absence;
+    }
+
     /// `ranks` are those of the old route and the new. Fails if connections keep being made and
     /// keep carrying nothing.
     pub fn begin_epoch(
