@@ -35,10 +35,10 @@ fn namespace(script: &str) -> Vec<String> {
         ip link set lo up
         running() {{ until ip link show "$1" | grep -q 'state UP'; do sleep 0.01; done; }}
         nic() {{
-            name=$1; shift
-            ip link add "$name" type veth peer name "to-$name"
+            name=$1 peer=$(printf %.15s "to-$1"); shift
+            ip link add "$name" type veth peer name "$peer"
             ip link set "$name" addrgenmode none up
-            ip link set "to-$name" addrgenmode none up
+            ip link set "$peer" addrgenmode none up
             for address; do
                 case $address in *:*) now=nodad;; *) now=;; esac
                 ip address add "$address" dev "$name" $now

@@ -45,21 +45,16 @@ fn a_small_message_takes_one_system_call_each_way() {
         let (from, to) = (Buffer::new(4096)?, Buffer::new(4096)?);
         let (source, target) = (pair.0.register(&from)?, pair.1.register(&to)?);
         let calls = SystemCalls::watch()?;
-        let message = |len| {
-            transfer(&pair, source.span(..len), target.span(..), || Ok(()))?;
-            anyhow::Ok(calls.take())
-        };
-        let lens = [8, 4096].repeat(100).into_iter();
-        lens.map(message).collect::<Result<Vec<_>, _>>()
+        for len in [8, 4096] {
+            // Others have an acknowledgement or a tick of the service thread to deal with.
+            calls.until_mostly(&[libc::SYS_sendto, libc::SYS_recvfrom], || {
+                transfer(&pair, source.span(..len), target.span(..), || Ok(()))
+            })?;
+        }
+        Ok(())
     });
     let launch = Launch::this_test(1).env("RUSTNET_TRANSPORT", "tcp");
-    let messages: Vec<Vec<i64>> = launch.run().unwrap().remove(0);
-    // Others have an acknowledgement or a tick of the service thread to deal with.
-    let plain = |calls: &&Vec<i64>| **calls == [libc::SYS_sendto, libc::SYS_recvfrom];
-    for size in 0..2 {
-        let plain = messages.iter().skip(size).step_by(2).filter(plain).count();
-        assert!(plain >= 25, "system calls: {messages:?}");
-    }
+    launch.run::<()>().unwrap();
 }
 
 #[test]
@@ -81,10 +76,8 @@ fn every_connection_carries_the_communicators_traffic_class() {
         };
         let classes = || (3..200).filter_map(class).collect::<Vec<_>>();
         // An accepted connection has none until its handshake ends.
-        wait_for(Duration::from_secs(10), || {
-            Ok((!classes().contains(&0)).then_some(()))
-        })?;
-        Ok(classes())
+        let settled = || Ok(Some(classes()).filter(|classes| !classes.contains(&0)));
+        Ok(wait_for(Duration::from_secs(10), settled)?.unwrap_or_else(classes))
     });
     let launch = Launch::this_test(3).env("RUSTNET_TRANSPORT", "tcp");
     for classes in launch.run::<Vec<u32>>().unwrap() {

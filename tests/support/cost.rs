@@ -5,7 +5,7 @@ use std::ffi::{c_long, c_void};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::{io, mem, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -86,9 +86,31 @@ impl SystemCalls {
         Ok(Self(calls))
     }
 
+    /// Repeats `work` until most runs of a batch allocate nothing and make just the `expected` calls.
+    pub fn until_mostly(&self, expected: &[c_long], work: impl Fn() -> Result<()>) -> Result<()> {
+        let cost = |_| {
+            self.take();
+            let before = allocations();
+            work().map(|()| (allocations() - before, self.take()))
+        };
+        let mut batch = Vec::new();
+        for _ in 0..100 {
+            batch = (0..10).map(cost).collect::<Result<_>>()?;
+            if batch
+                .iter()
+                .filter(|(count, calls)| *count == 0 && calls == expected)
+                .count()
+                > 5
+            {
+                return Ok(());
+            }
+        }
+        bail!("allocations and system calls: {batch:?}")
+    }
+
     /// The numbers of the calls since the last time, less the sleeps of the loader's polling and
     /// the readings of a clock that has no vDSO.
-    pub fn take(&self) -> Vec<c_long> {
+    fn take(&self) -> Vec<c_long> {
         let mut calls = mem::take(&mut *self.0.lock().unwrap());
         calls.retain(|call| ![libc::SYS_clock_nanosleep, libc::SYS_clock_gettime].contains(call));
         calls

@@ -360,6 +360,7 @@ mod tests {
             let mut all = candidates(
                 &[entry("tun0", libc::IFF_POINTOPOINT), entry(other, 0)],
                 None,
+                None,
             );
             apply_default_order(&mut all, None);
             all.retain(|candidate| candidate.unused.is_none());
