@@ -10,6 +10,8 @@ mod gin;
 mod gpu;
 mod host;
 mod memory;
+#[path = "../support/namespace.rs"]
+mod namespace;
 mod recovery;
 mod switch;
 mod traffic;

@@ -9,33 +9,17 @@ use plugin_loader::{Buffer, wait, wait_for};
 
 use crate::gpu::Gpu;
 use crate::host::{Event, assert_holds, exercise, host, raise, start, trace};
+use crate::namespace::namespace;
 
 /// A host with one NIC, two interfaces, and an nftables `rule` for all that it receives.
 fn walled(variables: &str, rule: &str) -> Launch {
     let script = format!(
-        r#"PATH=$PATH:/usr/sbin:/sbin
-        mount -t sysfs sysfs /sys
-        ip link set lo up
-        ip link add eth1 index 3 up type veth peer name eth0 index 2
-        ip link set eth0 up
-        for n in 0 1; do
-            ip address add 10.0.$n.1/24 dev eth$n
-            until ip link show eth$n | grep -q 'state UP'; do sleep 0.01; done
-        done
-        nft 'table inet wall {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}'
-        exec "$0" "$@""#
+        "nic eth0 10.0.0.1/24; nic eth1 10.0.1.1/24
+        nft 'table inet wall {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}'"
     );
-    let unshare = [
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "--mount",
-        "sh",
-        "-ec",
-    ];
     let launch = host(variables).env("NCCL_IB_HCA", "mlx5_0");
     let launch = launch.env("NCCL_SOCKET_IFNAME", "eth");
-    launch.prefix(0, unshare.into_iter().chain([&*script]))
+    launch.prefix(0, namespace(&script))
 }
 
 #[test]
