@@ -17,7 +17,7 @@ fn messages_need_no_allocation_and_no_system_call() -> Result<()> {
         let (source, target) = (pair.0.register(&from)?, pair.1.register(&to)?);
         // Buffers are made on first use, and the service thread's tick can contend for a lock.
         let calls = SystemCalls::watch()?;
-        for len in [0, 8, 4096, 65536, 200_000] {
+        for len in [0, 8, 4096, 65536, 200_000, 1 << 20] {
             calls.until_mostly(&[], || {
                 transfer(&pair, source.span(..len), target.span(..), || Ok(()))
             })?;
