@@ -1,4 +1,4 @@
-//! Generates the bindings, and says how to link the library.
+//! Generates the bindings.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -7,21 +7,6 @@ fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     nccl_bindings(&out);
     verbs_bindings(&out);
-    println!("cargo::rustc-check-cfg=cfg(own_allocator)");
-    println!("cargo::rerun-if-env-changed=BUILDING_LIBRUSTNET");
-    if env::var_os("CARGO_FEATURE_EXPORT").is_some() {
-        // NCCL 2.28 and 2.29 forget a plugin's name when they unload it, and next look for
-        // libnccl-net.so. A library of that SONAME that stayed loaded is found again. Unlike
-        // `rustc-cdylib-link-arg`, these do not spread to crates that depend on this one.
-        println!("cargo::rustc-link-arg=-Wl,-z,nodelete");
-        println!("cargo::rustc-link-arg=-Wl,-soname,libnccl-net.so");
-        // A crate that depends on this one may have an allocator of its own. Only builds of the
-        // library itself choose one: from this directory, or by naming its manifest.
-        let is_primary = option_env!("CARGO_PRIMARY_PACKAGE").is_some();
-        if is_primary || env::var_os("BUILDING_LIBRUSTNET").is_some() {
-            println!("cargo::rustc-cfg=own_allocator");
-        }
-    }
 }
 
 fn nccl_bindings(out: &Path) {

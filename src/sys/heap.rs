@@ -30,15 +30,10 @@ static HEAP: Mutex<Heap> = Mutex::new(Heap::empty());
 /// error from a call rather than the end of the process. It serves only the library that names it:
 ///
 /// ```
-/// # #[cfg(any())] // This example links rustnet's own.
 /// #[global_allocator]
 /// static ALLOCATOR: rustnet::Allocator = rustnet::Allocator;
 /// ```
 pub struct Allocator;
-
-#[cfg(all(own_allocator, not(test)))]
-#[global_allocator]
-static ALLOCATOR: Allocator = Allocator;
 
 fn is_reserved(address: *mut u8) -> bool {
     address.addr().wrapping_sub((&raw const SPACE).addr()) < RESERVE
