@@ -3,21 +3,27 @@
 use std::ffi::{c_int, c_void};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{ptr, slice};
 
 use super::boundary::{call, call_with, invalid, null, store, unsigned};
 use super::profiler::Profiler;
 use super::sys::{self, ncclProfilerCallback_t, ncclResult_t};
-use crate::Result;
 use crate::events::Log;
 use crate::memory::Region;
 use crate::net::{self, Buffer, MAX_GROUP, RecvComm, SendComm};
 use crate::transport::Memory;
+use crate::{ErrorKind, Result};
+
+/// In a request, in place of a slot: a send that was posted after the peer had ended the comm.
+const DOOMED: usize = 1 << 8;
 
 /// What NCCL's comm pointers point to. A request is that pointer, with its slot in the low byte.
-#[repr(align(256))]
+#[repr(align(512))]
 pub(super) struct Comm {
     end: End,
+    /// `test` has failed for a send.
+    reported: AtomicBool,
     profiler: Profiler,
     log: Log,
 }
@@ -44,6 +50,7 @@ impl Comm {
     pub(super) fn export(end: End, caller: &Caller) -> *mut c_void {
         let comm = Self {
             end,
+            reported: AtomicBool::new(false),
             profiler: Profiler::new(caller.profiler),
             log: caller.log.clone(),
         };
@@ -64,9 +71,9 @@ impl Comm {
         }
     }
 
-    fn request(&self, slot: u8) -> *mut c_void {
+    fn request(&self, slot: impl Into<usize>) -> *mut c_void {
         let comm = ptr::from_ref(self).cast_mut();
-        comm.map_addr(|address| address | usize::from(slot)).cast()
+        comm.map_addr(|address| address | slot.into()).cast()
     }
 }
 
@@ -207,10 +214,16 @@ pub(super) unsafe extern "C" fn isend<S: Size>(
         unsafe {
             let buffer = buffer(data, size, region)?;
             let len = buffer.len;
-            Ok(sender.isend(buffer, tag)?.map(|slot| {
-                comm.profiler.start(slot.into(), parent, false, len);
-                comm.request(slot)
-            }))
+            match sender.isend(buffer, tag) {
+                // Callers written for RDMA plugins expect the peer's failures from `test`.
+                Err(error) if error.kind() == ErrorKind::Remote && !comm.reported.load(Relaxed) => {
+                    Ok(Some(comm.request(DOOMED)))
+                }
+                posted => Ok(posted?.map(|slot| {
+                    comm.profiler.start(slot.into(), parent, false, len);
+                    comm.request(slot)
+                })),
+            }
         }
     };
     // SAFETY: NCCL's contract.
@@ -297,7 +310,11 @@ pub(super) unsafe extern "C" fn test(
         let mut lens = [0; MAX_GROUP];
         let (first_event, n) = match &comm.end {
             End::Send(sender) => {
-                let sent = sender.test(slot)?;
+                let sent = match request.addr() & DOOMED {
+                    0 => sender.test(slot),
+                    _ => sender.progress().map(|()| None),
+                };
+                let sent = sent.inspect_err(|_| comm.reported.store(true, Relaxed))?;
                 lens[0] = sent.unwrap_or(0);
                 (usize::from(slot), sent.map(|_| 1))
             }
@@ -317,7 +334,7 @@ pub(super) unsafe extern "C" fn test(
         }
         Ok(Some(1))
     };
-    let comm = request.map_addr(|address| address & !usize::from(u8::MAX));
+    let comm = request.map_addr(|address| address & !(align_of::<Comm>() - 1));
     // SAFETY: NCCL's contract, and `Comm::request` made `request`.
     unsafe { on(comm, "test", (done, 0), body) }
 }

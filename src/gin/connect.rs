@@ -38,7 +38,7 @@ impl Listener {
         traffic_class: Option<u8>,
     ) -> Result<(Self, [u8; 128])> {
         let context = Arc::new(Context::new(host, log.clone(), traffic_class));
-        let (listener, handle) = context.listen_many(dev)?;
+        let (listener, handle) = context.listen(dev)?;
         Ok((
             Self {
                 listener,

@@ -1,6 +1,6 @@
 //! One communicator's view of the plugin: listening, connecting and accepting.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -11,7 +11,7 @@ use super::{Comm, HANDLE_LEN, Host, RecvComm, SendComm};
 use crate::Result;
 use crate::events::Log;
 use crate::protocol::handle::Handle;
-use crate::protocol::handshake::comm_proofs;
+use crate::protocol::handshake::{SessionId, comm_proofs};
 use crate::session::{Directory, Ending, Listen, Pair, Scope};
 use crate::sys::{self, lock};
 
@@ -23,7 +23,8 @@ const STARVATION: Duration = Duration::from_millis(500);
 pub struct ConnectOptions {
     /// In place of the context's.
     pub traffic_class: Option<u8>,
-    /// Passed to the accepting end, to tell apart the comms of one handle.
+    /// Passed to the accepting end, to tell apart the comms of one handle. With 0, a
+    /// number that has not been used is passed.
     pub label: u64,
 }
 
@@ -68,17 +69,8 @@ impl Context {
         Ok(Arc::clone(&held.insert(running).directory))
     }
 
-    /// A listener for one comm, and the handle that leads to it.
+    /// A listener for any number of comms, and the handle that leads to it.
     pub fn listen(&self, device: usize) -> Result<(Listener, [u8; HANDLE_LEN])> {
-        self.listen_for(device, 1)
-    }
-
-    /// A listener for any number of comms.
-    pub fn listen_many(&self, device: usize) -> Result<(Listener, [u8; HANDLE_LEN])> {
-        self.listen_for(device, usize::MAX)
-    }
-
-    fn listen_for(&self, device: usize, vacancies: usize) -> Result<(Listener, [u8; HANDLE_LEN])> {
         let offered = self.host.devices().get(device)?;
         let directory = self.directory()?;
         let (id, secret, endpoint) = (
@@ -90,7 +82,7 @@ impl Context {
             scope: Arc::clone(&self.scope),
             endpoint,
             secret,
-            vacancies,
+            vacancies: usize::MAX,
             arrivals: VecDeque::new(),
             failure: None,
         };
@@ -101,6 +93,7 @@ impl Context {
                 directory,
                 id,
                 gpu: Arc::clone(&self.gpu),
+                accepted: Mutex::default(),
             },
             Handle {
                 endpoint,
@@ -175,13 +168,18 @@ impl Context {
         let session = directory
             .session_for(&self.scope, pair, handle)
             .map_err(blame)?;
-        let (proof, answer) = comm_proofs(&handle.secret, &session.end.id, options.label);
+        static LABELS: AtomicU64 = AtomicU64::new(1);
+        let label = match options.label {
+            0 => LABELS.fetch_add(1, Relaxed),
+            label => label,
+        };
+        let (proof, answer) = comm_proofs(&handle.secret, &session.end.id, label);
         let mut state = session.lock();
         if state.ending.is_some() {
             directory.demote(&session);
             return Ok(None);
         }
-        let id = state.mux.open(handle.listen, options.label, proof, answer);
+        let id = state.mux.open(handle.listen, label, proof, answer);
         state.knock();
         drop(state);
         Ok(Some(Comm::new(session, id)))
@@ -225,6 +223,8 @@ pub struct Listener {
     directory: Arc<Directory>,
     id: u64,
     gpu: Arc<Gpu>,
+    /// Sessions and labels. A proof holds for one of each, so it must open no second comm.
+    accepted: Mutex<HashSet<(SessionId, u64)>>,
 }
 
 impl Listener {
@@ -240,11 +240,9 @@ impl Listener {
                     .or(listen.failure.take().map(Err))
             });
         if let Some(arrival) = arrival.transpose()? {
-            return Ok(Some(RecvComm::new(
-                Comm::new(arrival.session, arrival.comm),
-                arrival.label,
-                Arc::clone(&self.gpu),
-            )));
+            let is_new = lock(&self.accepted).insert((arrival.session.end.id, arrival.label));
+            let comm = Comm::new(arrival.session, arrival.comm);
+            return Ok(is_new.then(|| RecvComm::new(comm, arrival.label, Arc::clone(&self.gpu))));
         }
         match &*lock(&self.directory.starved) {
             Some((error, since)) if since.elapsed() >= STARVATION => Err(error.clone()),

@@ -293,4 +293,5 @@ impl Directory {
     }
 }
 
-pub(super) const STALE: &str = "the handle is stale: its listener was closed or has been used, as after an abort on that rank; see its log";
+pub(super) const STALE: &str =
+    "the handle is stale: its listener was closed, as after an abort on that rank; see its log";

@@ -3,6 +3,7 @@
 
 mod bench;
 mod broken;
+mod callers;
 mod command;
 mod kit;
 mod loader;
