@@ -51,5 +51,5 @@ pub mod transport;
 mod tuner;
 
 pub use error::{Error, ErrorKind, Result};
-pub use plugin::{Plugin, Rustnet};
+pub use plugin::{Finding, Plugin, Rustnet};
 pub use sys::heap::Allocator;

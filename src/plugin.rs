@@ -3,6 +3,8 @@
 use std::ffi::CStr;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Result;
 use crate::settings::Settings;
 use crate::transport::verbs::Verbs;
@@ -12,6 +14,13 @@ use crate::transport::{Device, Transport};
 pub trait Plugin: 'static {
     /// What NCCL logs, and what `NCCL_NET` selects.
     const NAME: &'static CStr;
+
+    /// The plugin's own release, for its start-up line, the counters and `rustnet doctor`.
+    const VERSION: Option<&'static str> = None;
+
+    /// The plugin's own variables, each with what holds while it is unset. `rustnet doctor` lists
+    /// them.
+    const SETTINGS: &'static [(&'static str, &'static str)] = &[];
 
     /// Values for `RUSTNET_*` variables, and for the `NCCL_*` ones that the plugin reads, which
     /// hold unless the user sets them. NCCL itself does not see them.
@@ -33,6 +42,43 @@ pub trait Plugin: 'static {
     /// The traffic class for a communicator that asked for `requested`.
     fn traffic_class(requested: Option<u8>) -> Option<u8> {
         requested
+    }
+
+    /// What `rustnet doctor` should say about this host, besides any error from
+    /// [`fabric`](Self::fabric).
+    fn examine(_settings: &Settings) -> Vec<Finding> {
+        Vec::new()
+    }
+}
+
+/// Something wrong with a host, and what to do about it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// Whether a job would fail.
+    pub fatal: bool,
+    /// What is wrong.
+    pub what: String,
+    /// The remedy.
+    pub fix: String,
+}
+
+impl Finding {
+    /// A job would be slower, or less safe, than it could be.
+    pub fn warning(what: impl ToString, fix: impl ToString) -> Self {
+        Self {
+            fatal: false,
+            what: what.to_string(),
+            fix: fix.to_string(),
+        }
+    }
+
+    /// A job would fail.
+    pub fn problem(what: impl ToString, fix: impl ToString) -> Self {
+        Self {
+            fatal: true,
+            ..Self::warning(what, fix)
+        }
     }
 }
 

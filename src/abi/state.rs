@@ -69,8 +69,9 @@ fn start<'a, P: Plugin>(state: &'a mut Option<State>, log: &Log) -> Result<&'a m
     let devices = state.host.devices();
     devices.restart();
     let encrypted = state.host.settings().encrypted() && devices.fabric().is_none();
+    let version = env!("CARGO_PKG_VERSION");
     log.emit(Event::Started {
-        version: env!("CARGO_PKG_VERSION"),
+        version: &P::VERSION.map_or(version.into(), |own| format!("{own} (rustnet {version})")),
         transport: if encrypted {
             "tcp (encrypted)"
         } else {
@@ -79,7 +80,7 @@ fn start<'a, P: Plugin>(state: &'a mut Option<State>, log: &Log) -> Result<&'a m
         devices: &devices.to_string(),
     });
     let name = P::NAME.to_string_lossy().into();
-    state.metrics = metrics::Server::start(name, &state.host, log);
+    state.metrics = metrics::Server::start(name, P::VERSION, &state.host, log);
     Ok(state)
 }
 

@@ -138,6 +138,7 @@ impl Listener {
         let device = device.ok_or_else(|| Error::remote("the device is down"))?;
         let patience = (self.host.settings().peer_timeout / 4).max(Duration::from_secs(1));
         let options = LinkOptions {
+            peer: None,
             traffic_class: self.traffic_class,
         };
         Nic::new(fabric, device, options, patience)

@@ -88,11 +88,11 @@ pub struct Direct {
 }
 
 impl Direct {
-    /// `None` if the fabric has no one-sided operations.
+    /// `None` if the fabric has no operations that work without the peer.
     pub fn open(nic: &Arc<Nic>, to_self: bool) -> Result<Option<Self>> {
         let end = || nic.transport.link(nic.device, &nic.options);
         let mut link = end()?;
-        if link.one_sided().is_none() {
+        if link.one_sided().is_none_or(|link| link.needs_peer()) {
             return Ok(None);
         }
         Ok(Some(Self {

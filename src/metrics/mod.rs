@@ -30,4 +30,10 @@ pub struct Snapshot {
     pub labels: Labels,
     /// One entry for each pair of a device and a peer's device.
     pub peers: Vec<PeerReport>,
+    /// The release of a vendor's plugin.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plugin_version: Option<String>,
+    /// The counters of a vendor's fabric.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fabric: Vec<crate::transport::Counter>,
 }

@@ -66,7 +66,13 @@ pub fn prometheus(snapshots: &[Snapshot]) -> String {
             .flat_map(|s| s.peers.iter().map(move |p| (s, p)))
     };
     let processes = snapshots.iter().map(|snapshot| {
-        let own = [("plugin", &snapshot.plugin), ("version", &snapshot.version)];
+        let mut own = vec![("plugin", &snapshot.plugin), ("version", &snapshot.version)];
+        own.extend(
+            snapshot
+                .plugin_version
+                .iter()
+                .map(|it| ("plugin_version", it)),
+        );
         (labels(snapshot, None, &own), 1.0)
     });
     family(
@@ -87,6 +93,20 @@ pub fn prometheus(snapshots: &[Snapshot]) -> String {
     for (name, help, value) in METRICS {
         let samples = peers().filter_map(|(s, p)| Some((labels(s, Some(p), &[]), value(p)?)));
         family(&mut text, name, help, samples);
+    }
+    if snapshots.iter().any(|s| !s.fabric.is_empty()) {
+        let samples = snapshots.iter().flat_map(|s| {
+            s.fabric.iter().map(move |it| {
+                let own = [("device", &it.device), ("counter", &it.name)];
+                (labels(s, None, &own), it.value as f64)
+            })
+        });
+        family(
+            &mut text,
+            "fabric_total",
+            "A counter of a vendor's fabric.",
+            samples,
+        );
     }
     text
 }

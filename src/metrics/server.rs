@@ -33,7 +33,12 @@ pub(crate) struct Server {
 
 impl Server {
     /// Opens what the settings ask for. A job does not fail for want of counters.
-    pub(crate) fn start(plugin: String, host: &Arc<Host>, log: &Log) -> Option<Self> {
+    pub(crate) fn start(
+        plugin: String,
+        version: Option<&'static str>,
+        host: &Arc<Host>,
+        log: &Log,
+    ) -> Option<Self> {
         let warn = |error| log.emit(Event::MetricsUnavailable { error: &error });
         let settings = host.settings();
         let local = settings.metrics.then(listen_locally);
@@ -57,6 +62,11 @@ impl Server {
             pid: std::process::id(),
             labels: labels.clone(),
             peers: host.report(),
+            plugin_version: version.map(String::from),
+            fabric: host
+                .devices()
+                .fabric()
+                .map_or(Vec::new(), |it| it.counters()),
         };
         let start = || {
             let pair = || socket2::Socket::pair(Domain::UNIX, Type::STREAM, None).map(Into::into);

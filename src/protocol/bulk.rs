@@ -133,7 +133,9 @@ impl Bulk {
             ..Target::default()
         };
         for (key, &device) in target.keys.iter_mut().zip(&self.devices) {
-            let Some(registration) = span.registration(device) else {
+            let registration = span.registration(device);
+            let Some(registration) = registration.filter(|it| !polled || it.fills_in_order())
+            else {
                 return target;
             };
             *key = registration.remote_key();

@@ -20,7 +20,7 @@ use crate::events::Event;
 use crate::protocol::MAX_RAILS;
 use crate::protocol::bulk::{Rail, Way};
 use crate::settings::TransportChoice;
-use crate::transport::{Health, Link, Transport};
+use crate::transport::{Health, Link, LinkOptions, Peer, Transport};
 use crate::{Error, Result};
 
 /// The pause between rounds grows from the first to the second while nothing changes.
@@ -42,6 +42,7 @@ enum Phase {
 
 pub struct Negotiator {
     transport: Arc<dyn Transport>,
+    options: LinkOptions,
     preferred: Vec<Pair>,
     spare: Vec<Pair>,
     /// How many spares have been tried since the rails were lost.
@@ -116,8 +117,13 @@ impl Negotiator {
             return Ok(None);
         };
         state.mux.expect_rails(true);
+        let (process, seen) = (session.pair.remote.process.get(), &state.observed);
         Ok(Some(Self {
             transport,
+            options: LinkOptions {
+                peer: seen.pid.map(|pid| Peer::new(process, pid, &seen.host)),
+                ..session.link_options()
+            },
             preferred: pairs::preferred(&ours, &theirs),
             spare: pairs::spare(&ours, &theirs),
             tried: 0,
@@ -138,7 +144,7 @@ impl Negotiator {
             return Err(Error::remote("no such device"));
         }
         match self.transport.health(device) {
-            Health::Up => self.transport.link(device, &session.link_options()),
+            Health::Up => self.transport.link(device, &self.options),
             Health::Down(why) => Err(Error::remote(why)),
             Health::Fatal(error) => Err(error),
         }

@@ -157,6 +157,7 @@ impl Session {
     fn link_options(&self) -> LinkOptions {
         LinkOptions {
             traffic_class: self.pair.traffic_class,
+            peer: None,
         }
     }
 }

@@ -179,6 +179,9 @@ impl<'a> Guard<'a> {
         else {
             return Ok(false);
         };
+        for rail in links.rails.iter_mut().skip(1) {
+            rail.link.progress().map_err(Fault::Link)?;
+        }
         let outcome = mux.read(links.control());
         while let Some(notice) = self.mux.next_notice() {
             match notice {

@@ -103,6 +103,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Result;
 
 /// A kind of network.
@@ -134,6 +136,11 @@ pub trait Transport: Send + Sync + 'static {
     /// How many links to spread one peer's one-sided writes over, on each device.
     fn links_per_device(&self) -> usize {
         1
+    }
+
+    /// The fabric's own counters, for `rustnet top` and Prometheus. Called when somebody asks.
+    fn counters(&self) -> Vec<Counter> {
+        Vec::new()
     }
 }
 
@@ -167,6 +174,12 @@ pub trait Link: Send {
         Ok(true)
     }
 
+    /// Does the work of a fabric that moves nothing unless it is polled. It is called in place of
+    /// [`recv`](Self::recv) on a link that carries only the peer's one-sided writes.
+    fn progress(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Fails if the peer has dropped its end, after which what it lent through
     /// [`send_stable`](Self::send_stable) may have changed. Only links that lend need this.
     fn confirm(&mut self) -> Result<()> {
@@ -197,12 +210,12 @@ pub trait Link: Send {
     }
 }
 
-/// Operations on the peer's registered memory, which need no call at the peer.
+/// Operations on the peer's registered memory.
 pub trait OneSided {
     /// Queues `operation`, or returns false if there is no room now. It starts no later than the
     /// next [`Link::send`], [`Link::flush`] or [`completed`](Self::completed). Bytes sent, and
     /// additions posted, after a write take effect only once that write is in the peer's memory.
-    /// Each aligned 128 bytes of a write must become visible in ascending order.
+    /// See also [`Registration::fills_in_order`].
     ///
     /// # Safety
     /// The local range must lie in `operation.local` and stay valid until the operation has
@@ -228,6 +241,12 @@ pub trait OneSided {
 
     /// How many operations have taken effect since the link was made. They complete in order.
     fn completed(&mut self) -> Result<u64>;
+
+    /// Whether operations take effect only while the peer polls its end. GIN then has no links of
+    /// its own, and uses those of the comms.
+    fn needs_peer(&self) -> bool {
+        false
+    }
 
     /// Whether [`Action::Read`] and [`Action::Add`] work too. [`Action::Write`] always does.
     fn reads_and_adds(&self) -> bool {
@@ -281,6 +300,12 @@ pub trait Registration: Send + Sync {
     /// Whether the CPU must not touch it.
     fn on_gpu(&self) -> bool {
         false
+    }
+
+    /// Whether each aligned 128 bytes of a write to it become visible in ascending order. If not,
+    /// buffers that a kernel reads while they fill are not written directly.
+    fn fills_in_order(&self) -> bool {
+        true
     }
 }
 
@@ -367,6 +392,70 @@ pub enum Health {
 pub struct LinkOptions {
     /// The communicator's traffic class.
     pub traffic_class: Option<u8>,
+    /// Who is at the other end. `None` for GIN's own links, and for a link to itself.
+    pub peer: Option<Peer>,
+}
+
+/// The process at the other end of a link, as it has introduced itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Peer {
+    /// A random number, the same for all links to that process.
+    pub process: u64,
+    /// Its id on its own host.
+    pub pid: u32,
+    /// As long as Linux allows, and padded with zeros.
+    host: [u8; 64],
+}
+
+impl Peer {
+    /// A longer `host` than Linux allows is cut short.
+    pub fn new(process: u64, pid: u32, host: &str) -> Self {
+        let mut padded = [0; 64];
+        padded
+            .iter_mut()
+            .zip(host.bytes())
+            .for_each(|(to, byte)| *to = byte);
+        Self {
+            process,
+            pid,
+            host: padded,
+        }
+    }
+
+    /// The name of its host.
+    pub fn host(&self) -> &str {
+        let chunk = self.host.utf8_chunks().next();
+        chunk.map_or("", |chunk| chunk.valid().trim_end_matches('\0'))
+    }
+
+    /// Whether its host has the same name as this one.
+    pub fn is_on_this_host(&self) -> bool {
+        self.host() == crate::sys::host_name()
+    }
+}
+
+/// A number that a fabric keeps about one device.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Counter {
+    /// The device's name.
+    pub device: String,
+    /// What it counts, such as `crc_errors`.
+    pub name: String,
+    /// The count since the process began. It never falls.
+    pub value: u64,
+}
+
+impl Counter {
+    /// The counter `name` of `device`.
+    pub fn new(device: &Device, name: &str, value: u64) -> Self {
+        Self {
+            device: device.name.clone(),
+            name: name.into(),
+            value,
+        }
+    }
 }
 
 /// What a fabric knows about a link. Leave at its default whatever it does not know.

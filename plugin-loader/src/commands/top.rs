@@ -213,7 +213,32 @@ impl Sample {
         });
         let head = "PID JOB RANK DEVICE PEER VIA SEND RECEIVE RTT RETRANS RECOVERED WAITING";
         let head = head.split(' ').map(String::from).collect();
-        notes + &table("", [head].into_iter().chain(rows))
+        notes + &table("", [head].into_iter().chain(rows)) + &self.fabric_counters()
+    }
+
+    /// The counters of vendors' fabrics, if there are any.
+    fn fabric_counters(&self) -> String {
+        let rows = self.snapshots().flat_map(|(pid, s)| {
+            let plugin = format!(
+                "{} {}",
+                s.plugin,
+                s.plugin_version.as_ref().unwrap_or(&s.version)
+            );
+            s.fabric.iter().map(move |it| {
+                [
+                    pid.to_string(),
+                    plugin.clone(),
+                    it.device.clone(),
+                    it.name.clone(),
+                    it.value.to_string(),
+                ]
+            })
+        });
+        let head = ["PID", "PLUGIN", "DEVICE", "COUNTER", "VALUE"].map(String::from);
+        match rows.collect::<Vec<_>>() {
+            rows if rows.is_empty() => String::new(),
+            rows => format!("\n{}", table("", [head].into_iter().chain(rows))),
+        }
     }
 }
 
