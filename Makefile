@@ -66,10 +66,10 @@ lint:
 	@scripts/setup build lint
 	@scripts/lint
 
-# The benchmark over rate-limited and lossy cables. ONLY=NETWORK picks some.
+# The benchmark over slow, far, capped and lossy links. ONLY=NETWORK picks some; OPTIONS adds others.
 bench-networks: build
 	@scripts/setup nccl test
-	COMMAND="$(RELEASE)/rustnet" scripts/bench-networks $(ONLY)
+	COMMAND="$(RELEASE)/rustnet" scripts/bench-networks $(ONLY) $(OPTIONS)
 
 # FROM names another build. Under sudo there is often no cargo: then the last build is installed.
 install: $(if $(FROM),,$(if $(shell command -v cargo),build))

@@ -103,7 +103,7 @@ pub fn run(streams: &[Stream], turn: Turn, side: usize) -> Result<Sample> {
         side,
     });
     let mut exchanges: Vec<_> = exchanges.collect();
-    in_parallel(&mut exchanges, Exchange::warm_up)?;
+    in_parallel(&mut exchanges, |exchange| exchange.warm_up(|| ()))?;
     let (start, cpu) = (Instant::now(), cpu_time());
     let counts = in_parallel(&mut exchanges, Exchange::run)?;
     let (wall, cpu) = (start.elapsed(), cpu_time() - cpu);
@@ -111,7 +111,12 @@ pub fn run(streams: &[Stream], turn: Turn, side: usize) -> Result<Sample> {
         exchange.verify(count)?;
     }
     let count = counts.iter().sum();
-    Ok(Sample { count, wall, cpu })
+    Ok(Sample {
+        count,
+        wall,
+        cpu,
+        load: 0,
+    })
 }
 
 fn in_parallel<T: Send, U: Send>(all: &mut [T], work: fn(&mut T) -> Result<U>) -> Result<Vec<U>> {

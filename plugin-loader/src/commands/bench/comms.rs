@@ -2,37 +2,79 @@
 //! oldest request of each comm is tested.
 
 use std::collections::VecDeque;
+use std::sync::{Barrier, mpsc};
 use std::time::Instant;
+use std::{mem, thread};
 
 use anyhow::{Result, ensure};
 use plugin_loader::net::Request;
 use plugin_loader::usage::cpu_time;
 use plugin_loader::{RecvComm, Region, SendComm};
 
-use super::exchange::{DEPTH, Exchange, Sample, Slots, Turn, Wire, spin};
+use super::exchange::{DEPTH, Exchange, Pattern, Sample, Slots, Turn, Wire, spin};
 
-pub fn run(comms: &(SendComm, RecvComm), turn: Turn, side: usize) -> Result<Sample> {
+/// The messages of the stream beside a ping-pong: those of a large all-reduce.
+const LOAD_SIZE: usize = 512 << 10;
+
+/// A comm each way.
+pub type Duplex = (SendComm, RecvComm);
+
+/// A turn with one peer. A load goes through the second of `duplexes`.
+pub fn run(duplexes: &[Duplex], turn: Turn, side: usize, ready: impl FnOnce()) -> Result<Sample> {
+    let stream = Turn {
+        pattern: Pattern::Stream,
+        size: LOAD_SIZE,
+        ..turn
+    };
     let slots = &Slots::new(turn, side, DEPTH)?;
-    let wire = Comms {
-        sender: &comms.0,
-        receiver: &comms.1,
-        sends: Window::new(comms.0.register(&slots.outgoing)?),
-        receives: Window::new(comms.1.register(&slots.incoming)?),
-        slots,
-    };
-    let mut exchange = Exchange {
-        wire,
-        slots,
-        turn,
-        side,
-    };
-    exchange.warm_up()?;
-    let (start, cpu) = (Instant::now(), cpu_time());
+    let loaded = turn.pattern == Pattern::Loaded;
+    let load_slots = loaded
+        .then(|| Slots::new(stream, side, DEPTH))
+        .transpose()?;
+    let mut exchange = Comms::exchange(&duplexes[0], slots, turn, side)?;
+    if let Some(slots) = &load_slots {
+        let load = Comms::exchange(&duplexes[1], slots, stream, side)?;
+        exchange.wire.load = Some(Box::new(load));
+    }
+    exchange.warm_up(ready)?;
+    let (start, cpu, load) = (Instant::now(), cpu_time(), exchange.wire.loaded());
     let count = exchange.run()?;
-    let (wall, cpu) = (start.elapsed(), cpu_time() - cpu);
+    let sample = Sample {
+        count,
+        wall: start.elapsed(),
+        cpu: cpu_time() - cpu,
+        load: exchange.wire.loaded() - load,
+    };
     exchange.verify(count)?;
     exchange.wire.drain()?;
-    Ok(Sample { count, wall, cpu })
+    if let Some(mut load) = exchange.wire.load.take() {
+        load.end()?;
+        load.verify(load.wire.received() as u64)?;
+        load.wire.drain()?;
+    }
+    Ok(sample)
+}
+
+/// Side 1 of a turn with several senders, whose timed parts start together. `fail` gets the first
+/// error, and must not return: the other threads may be waiting for the one that had it.
+pub fn gather(duplexes: &[Duplex], turn: Turn, fail: impl Fn(anyhow::Error) -> Sample) -> Sample {
+    let (barrier, (outcomes, collected)) = (&Barrier::new(duplexes.len()), mpsc::channel());
+    thread::scope(|scope| {
+        for duplex in duplexes.chunks(1) {
+            let outcomes = outcomes.clone();
+            scope.spawn(move || outcomes.send(run(duplex, turn, 1, || _ = barrier.wait())));
+        }
+        drop(outcomes);
+        let samples = collected
+            .iter()
+            .map(|outcome| outcome.unwrap_or_else(&fail));
+        samples.fold(Sample::default(), |all, one| Sample {
+            count: all.count + one.count,
+            wall: all.wall.max(one.wall),
+            cpu: all.cpu.max(one.cpu),
+            load: 0,
+        })
+    })
 }
 
 struct Window {
@@ -64,9 +106,56 @@ struct Comms<'a> {
     sends: Window,
     receives: Window,
     slots: &'a Slots,
+    /// A stream that this thread keeps going whenever it waits, as NCCL's proxy thread would.
+    load: Option<Box<Exchange<'a, Self>>>,
+    /// Whether the empty message that ends a load has come, and is yet to be handed on.
+    ended: bool,
 }
 
-impl Comms<'_> {
+impl<'a> Comms<'a> {
+    fn exchange(
+        (sender, receiver): &'a Duplex,
+        slots: &'a Slots,
+        turn: Turn,
+        side: usize,
+    ) -> Result<Exchange<'a, Self>> {
+        let wire = Self {
+            sender,
+            receiver,
+            sends: Window::new(sender.register(&slots.outgoing)?),
+            receives: Window::new(receiver.register(&slots.incoming)?),
+            slots,
+            load: None,
+            ended: false,
+        };
+        Ok(Exchange {
+            wire,
+            slots,
+            turn,
+            side,
+        })
+    }
+
+    fn wait<T>(&mut self, mut poll: impl FnMut(&mut Self) -> Result<Option<T>>) -> Result<T> {
+        spin(|| {
+            match self.load.as_deref_mut() {
+                Some(Exchange { wire, side: 0, .. }) => _ = wire.try_send(true)?,
+                Some(Exchange { wire, .. }) if !wire.ended => {
+                    wire.post_receives(wire.received() + DEPTH)?;
+                    wire.ended = wire.test_receive()? == Some(false);
+                }
+                _ => {}
+            }
+            poll(self)
+        })
+    }
+
+    /// How many bytes of the load have arrived.
+    fn loaded(&self) -> usize {
+        let load = self.load.as_ref();
+        load.map_or(0, |load| load.wire.received() * LOAD_SIZE)
+    }
+
     fn try_send(&mut self, full: bool) -> Result<bool> {
         if self.sends.requests.len() == DEPTH && !self.test_send()? {
             return Ok(false);
@@ -121,32 +210,35 @@ impl Comms<'_> {
     /// Uses up the receives that both sides have posted ahead, so that the memory can go.
     fn drain(&mut self) -> Result<()> {
         let (to_send, to_receive) = (self.sends.posted + DEPTH, self.received() + DEPTH);
-        spin(|| {
-            self.post_receives(to_receive)?;
-            while self.sends.posted < to_send && self.try_send(false)? {}
-            while self.test_send()? {}
-            while self.test_receive()?.is_some() {}
-            let sent = self.sends.posted == to_send && self.sends.requests.is_empty();
-            Ok((sent && self.received() == to_receive).then_some(()))
+        self.wait(|wire| {
+            wire.post_receives(to_receive)?;
+            while wire.sends.posted < to_send && wire.try_send(false)? {}
+            while wire.test_send()? {}
+            while wire.test_receive()?.is_some() {}
+            let sent = wire.sends.posted == to_send && wire.sends.requests.is_empty();
+            Ok((sent && wire.received() == to_receive).then_some(()))
         })
     }
 }
 
 impl Wire for Comms<'_> {
     fn send(&mut self, full: bool) -> Result<()> {
-        spin(|| Ok(self.try_send(full)?.then_some(())))?;
+        self.wait(|wire| Ok(wire.try_send(full)?.then_some(())))?;
         // A built-in moves a message only while it is tested, and after this one nobody may call.
         while !full && !self.sends.requests.is_empty() {
-            spin(|| Ok(self.test_send()?.then_some(())))?;
+            self.wait(|wire| Ok(wire.test_send()?.then_some(())))?;
         }
         Ok(())
     }
 
     fn receive(&mut self) -> Result<bool> {
-        spin(|| {
-            while self.test_send()? {}
-            self.post_receives(self.received() + DEPTH)?;
-            self.test_receive()
+        if mem::take(&mut self.ended) {
+            return Ok(false);
+        }
+        self.wait(|wire| {
+            while wire.test_send()? {}
+            wire.post_receives(wire.received() + DEPTH)?;
+            wire.test_receive()
         })
     }
 

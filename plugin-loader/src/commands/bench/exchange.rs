@@ -18,6 +18,8 @@ pub enum Pattern {
     PingPong,
     /// Side 0 sends as fast as it can.
     Stream,
+    /// A ping-pong, while side 0 streams through another comm.
+    Loaded,
 }
 
 impl fmt::Display for Pattern {
@@ -25,6 +27,7 @@ impl fmt::Display for Pattern {
         f.write_str(match self {
             Self::PingPong => "ping-pong",
             Self::Stream => "stream",
+            Self::Loaded => "ping-pong beside a stream",
         })
     }
 }
@@ -33,16 +36,25 @@ impl fmt::Display for Pattern {
 pub struct Turn {
     pub pattern: Pattern,
     pub size: usize,
+    pub warm_up: Duration,
     pub time: Duration,
 }
 
+impl Turn {
+    fn echoes(self) -> bool {
+        self.pattern != Pattern::Stream
+    }
+}
+
 /// The timed part of a turn.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Sample {
     /// Messages, or round trips.
     pub count: u64,
     pub wall: Duration,
     pub cpu: Duration,
+    /// Bytes that arrived through the other comm of [`Pattern::Loaded`].
+    pub load: usize,
 }
 
 impl Sample {
@@ -67,7 +79,7 @@ impl Slots {
             size: turn.size,
             count,
         };
-        if side == 0 || turn.pattern == Pattern::PingPong {
+        if side == 0 || turn.echoes() {
             for slot in 0..count {
                 slots.outgoing.fill(slots.range(slot), slot as u64);
             }
@@ -101,12 +113,19 @@ pub struct Exchange<'a, W> {
 
 impl<W: Wire> Exchange<'_, W> {
     /// Opens windows and fills caches, then wipes what arrived so that only later data can pass.
-    pub fn warm_up(&mut self) -> Result<()> {
-        self.phase(Some(self.turn.time / 4))?;
+    /// Side 0 is let go once `ready` has returned on side 1.
+    pub fn warm_up(&mut self, ready: impl FnOnce()) -> Result<()> {
+        self.phase(Some(self.turn.warm_up))?;
         if self.receives() {
             self.slots.incoming.set(.., 0);
         }
-        self.phase(None).map(drop)
+        ready();
+        self.end().map(drop)
+    }
+
+    /// Returns when side 1 has everything that was sent, with how much more that was.
+    pub fn end(&mut self) -> Result<u64> {
+        self.phase(None)
     }
 
     /// The timed part. Side 0 returns when side 1 has everything.
@@ -129,12 +148,12 @@ impl<W: Wire> Exchange<'_, W> {
     }
 
     fn receives(&self) -> bool {
-        self.side == 1 || self.turn.pattern == Pattern::PingPong
+        self.side == 1 || self.turn.echoes()
     }
 
     /// Full messages for `time`, then an empty one each way.
     fn phase(&mut self, time: Option<Duration>) -> Result<u64> {
-        let (wire, echo) = (&mut self.wire, self.turn.pattern == Pattern::PingPong);
+        let (wire, echo) = (&mut self.wire, self.turn.echoes());
         let mut count = 0;
         if self.side == 1 {
             while wire.receive()? {

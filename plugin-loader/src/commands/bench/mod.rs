@@ -23,7 +23,7 @@ use plugin_loader::hosts::{Meeting, World};
 use plugin_loader::units::format_size;
 use plugin_loader::{Source, plot, ranks};
 
-use exchange::{Sample, Turn};
+use exchange::{Pattern, Sample, Turn};
 use pair::Pair;
 use plan::{Host, Options, Plan};
 use report::Report;
@@ -109,14 +109,18 @@ fn agree(args: &Args, world: &mut Option<World>) -> Result<Vec<Host>> {
         return Ok(vec![Host::this()]);
     };
     let size = world.size();
-    ensure!(size == 2, "bench needs two ranks, and was given {size}");
+    let streams = |turn: &Turn| turn.pattern == Pattern::Stream;
+    ensure!(
+        size == 2 || args.options.points().iter().all(streams),
+        "with {size} ranks all send to the last, so --measure must be rate, bandwidth or cpu"
+    );
     let request = (args.options.clone(), args.against.is_some());
     let all = world.all_gather(&(request, Host::this()))?;
     ensure!(
-        all[0].0 == all[1].0,
+        all.iter().all(|other| other.0 == all[0].0),
         "the two sides were given different options; only paths, devices and output may differ"
     );
-    world.set_timeout(4 * (exchange::PATIENCE + Duration::from_millis(args.options.time)));
+    world.set_timeout(4 * (exchange::PATIENCE + args.options.longest()));
     Ok(all.into_iter().map(|(_, host)| host).collect())
 }
 
@@ -128,13 +132,15 @@ fn start(
     progress: &ProgressBar,
 ) -> Result<Vec<Pair>> {
     // Only a plugin that blocks inside a call gets this far: the workers have their own deadlines.
-    let turns = args.options.points().len() * args.options.rounds * plan.entrants.len();
-    let each = Duration::from_millis(2 * args.options.time + 5000);
+    let points = args.options.points();
+    let comms = 1 + usize::from(points.iter().any(|turn| turn.pattern == Pattern::Loaded));
+    let turns = points.len() * args.options.rounds * plan.entrants.len();
+    let each = 2 * args.options.longest() + Duration::from_secs(5);
     let deadline = 4 * exchange::PATIENCE + each * turns as u32;
     let mut pairs = Vec::new();
     while let Some(entrant) = plan.entrants.get(pairs.len()) {
         progress.set_message(format!("starting {}", entrant.label()));
-        match Pair::start(entrant, world, deadline).with_context(|| entrant.label()) {
+        match Pair::start(entrant, comms, world, deadline).with_context(|| entrant.label()) {
             Ok(pair) => pairs.push(pair),
             Err(error) if entrant.optional => {
                 progress.suspend(|| eprintln!("Leaving out {error:#}"));

@@ -1,4 +1,4 @@
-//! The two workers of an entrant: both on this host, or one here and one there.
+//! The workers of an entrant: two on this host, or one on each. The last is side 1, which receives.
 
 use std::env;
 use std::net::Ipv4Addr;
@@ -19,18 +19,25 @@ const MERGING: &str = "NCCL_NET_MERGE_LEVEL";
 
 pub struct Pair {
     group: Group,
-    /// The side that each of this host's workers plays.
-    sides: Vec<usize>,
+    /// The numbers of this host's workers among all.
+    places: Vec<usize>,
     pub offers: Vec<Offer>,
 }
 
 impl Pair {
-    pub fn start(entrant: &Entrant, world: &mut Option<World>, deadline: Duration) -> Result<Self> {
-        let (sides, address) = match world {
+    /// Makes so many `comms` each way between each sender and the receiver.
+    pub fn start(
+        entrant: &Entrant,
+        comms: usize,
+        world: &mut Option<World>,
+        deadline: Duration,
+    ) -> Result<Self> {
+        let senders = world.as_ref().map_or(1, |world| world.size() - 1);
+        let (places, address) = match world {
             Some(world) => (vec![world.rank()], world.local_address()?),
             None => (vec![0, 1], Ipv4Addr::LOCALHOST.into()),
         };
-        let mut launch = Launch::this_command(sides.len());
+        let mut launch = Launch::this_command(places.len());
         if world.is_some() && env::var_os(INTERFACES).is_none() {
             launch = launch.env_remove(INTERFACES);
         }
@@ -49,52 +56,72 @@ impl Pair {
         }
         let mut pair = Self {
             group: launch.deadline(deadline).show_output().spawn()?,
-            sides,
+            places,
             offers: Vec::new(),
         };
-        let offers: Vec<Offer> = pair.ask(world, |side| Start {
+        let offers: Vec<Offer> = pair.ask(world, |place| Start {
             setup: entrant.setup.clone(),
-            side,
+            side: usize::from(place == senders),
+            peers: if place == senders { senders } else { 1 },
+            comms,
             address,
         })?;
-        pair.ask::<_, ()>(world, |side| &offers[1 - side])?;
+        pair.ask::<_, ()>(world, |place| {
+            let (mut offer, handles): (_, Vec<_>) = match place == senders {
+                true => {
+                    let all = offers[..senders].iter().flat_map(|offer| &offer.handles);
+                    (offers[0].clone(), all.collect())
+                }
+                false => {
+                    let all = offers[senders].handles.iter().skip(place * comms);
+                    (offers[senders].clone(), all.take(comms).collect())
+                }
+            };
+            offer.handles = handles.into_iter().cloned().collect();
+            offer
+        })?;
         Ok(Self { offers, ..pair })
     }
 
-    /// One turn: side 0's clock, and the CPU time of both.
+    /// One turn: the CPU time of all, and the sender's clock, or the receiver's if several send.
     pub fn run(&mut self, turn: Turn, world: &mut Option<World>) -> Result<Sample> {
-        let both: Vec<Sample> = self.ask(world, |_| Some(turn))?;
-        let (sent, arrived) = (both[0].count, both[1].count);
+        let all: Vec<Sample> = self.ask(world, |_| Some(turn))?;
+        let (senders, receiver) = (&all[..all.len() - 1], all[all.len() - 1]);
+        let (sent, arrived) = (senders.iter().map(|s| s.count).sum::<u64>(), receiver.count);
         ensure!(sent == arrived, "{sent} messages left, {arrived} arrived");
         Ok(Sample {
-            cpu: both[0].cpu + both[1].cpu,
-            ..both[0]
+            cpu: all.iter().map(|sample| sample.cpu).sum(),
+            wall: match senders {
+                [sender] => sender.wall,
+                _ => receiver.wall,
+            },
+            ..receiver
         })
     }
 
     /// Lets the workers close their comms and exit.
     pub fn finish(mut self, world: &mut Option<World>) -> Result<()> {
-        for worker in 0..self.sides.len() {
+        for worker in 0..self.places.len() {
             self.group.send(worker, None::<Turn>)?;
         }
         share::<()>(self.group.wait(), world).map(drop)
     }
 
-    /// Both sides' answers, on both hosts.
+    /// Every worker's answer, on every host.
     fn ask<Q: Serialize, A: Serialize + DeserializeOwned>(
         &mut self,
         world: &mut Option<World>,
         question: impl Fn(usize) -> Q,
     ) -> Result<Vec<A>> {
-        for (worker, &side) in self.sides.iter().enumerate() {
-            self.group.send(worker, question(side))?;
+        for (worker, &place) in self.places.iter().enumerate() {
+            self.group.send(worker, question(place))?;
         }
-        let answers = (0..self.sides.len()).map(|worker| self.group.recv(worker));
+        let answers = (0..self.places.len()).map(|worker| self.group.recv(worker));
         share(answers.collect(), world)
     }
 }
 
-/// Joins this host's outcome with the other's, so that a failure is one on both.
+/// Joins this host's outcome with the others', so that a failure is one on all.
 fn share<A: Serialize + DeserializeOwned>(
     outcome: Result<Vec<A>>,
     world: &mut Option<World>,
@@ -104,9 +131,17 @@ fn share<A: Serialize + DeserializeOwned>(
     };
     let mut answers = Vec::new();
     let outcomes = world.all_gather(&outcome.map_err(|error| format!("{error:#}")))?;
-    for (outcome, side) in outcomes.into_iter().zip(["first", "second"]) {
-        answers.extend(outcome.map_err(|error| anyhow!("on the {side} host, {error}"))?);
+    for (rank, outcome) in outcomes.into_iter().enumerate() {
+        answers.extend(
+            outcome.map_err(|error| match ["first", "second"].get(rank) {
+                Some(nth) => anyhow!("on the {nth} host, {error}"),
+                None => anyhow!("on host {} of {}, {error}", rank + 1, world.size()),
+            })?,
+        );
     }
-    ensure!(answers.len() == 2, "the other host's answer is malformed");
+    ensure!(
+        answers.len() == world.size(),
+        "another host's answer is malformed"
+    );
     Ok(answers)
 }

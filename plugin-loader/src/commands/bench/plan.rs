@@ -25,7 +25,7 @@ const TUNED: &str = "Socket, tuned";
 /// The options that must be the same on both hosts.
 #[derive(clap::Args, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Options {
-    /// What to measure [default: all]
+    /// What to measure [default: latency,rate,bandwidth,cpu]
     #[arg(long, value_delimiter = ',', ignore_case = true)]
     measure: Vec<Measure>,
 
@@ -61,6 +61,10 @@ pub struct Options {
     #[arg(long, value_name = "MILLISECONDS", default_value_t = 100,
           value_parser = clap::value_parser!(u64).range(1..=600_000))]
     pub time: u64,
+
+    /// The traffic before it [default: a quarter of --time]
+    #[arg(long, value_name = "MILLISECONDS", value_parser = clap::value_parser!(u64).range(..=600_000))]
+    warm_up: Option<u64>,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,14 +78,26 @@ pub enum Measure {
     Bandwidth,
     /// CPU time of both processes for each GB, likewise
     Cpu,
+    /// The round trip of a ping-pong while another comm fills the link, and that comm's bandwidth
+    Loaded,
+    #[value(skip)]
+    Load,
 }
 
 impl Measure {
-    pub const ALL: [Self; 4] = [Self::Latency, Self::Rate, Self::Bandwidth, Self::Cpu];
+    pub const ALL: [Self; 6] = [
+        Self::Latency,
+        Self::Rate,
+        Self::Bandwidth,
+        Self::Cpu,
+        Self::Loaded,
+        Self::Load,
+    ];
 
     pub fn pattern(self) -> Pattern {
         match self {
             Self::Latency => Pattern::PingPong,
+            Self::Loaded | Self::Load => Pattern::Loaded,
             _ => Pattern::Stream,
         }
     }
@@ -114,24 +130,41 @@ struct Variant {
 impl Options {
     /// The sizes at which `measure` is wanted.
     pub fn sizes(&self, measure: Measure) -> Vec<usize> {
+        let wanted = match measure.pattern() {
+            Pattern::Loaded => self.measure.contains(&Measure::Loaded),
+            _ => self.measure.is_empty() || self.measure.contains(&measure),
+        };
         match measure {
-            _ if !self.measure.is_empty() && !self.measure.contains(&measure) => Vec::new(),
+            _ if !wanted => Vec::new(),
             _ if !self.sizes.is_empty() => self.sizes.iter().flat_map(|s| s.0.clone()).collect(),
             Measure::Latency => vec![8, KIB, 16 * KIB, 64 * KIB, MIB],
+            Measure::Loaded | Measure::Load => vec![8 * KIB],
             Measure::Rate => vec![8, 128, KIB],
             _ => vec![16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB],
         }
     }
 
+    /// A turn's warm-up and timed part.
+    fn times(&self) -> (Duration, Duration) {
+        let time = Duration::from_millis(self.time);
+        (self.warm_up.map_or(time / 4, Duration::from_millis), time)
+    }
+
+    /// How long a turn sends.
+    pub fn longest(&self) -> Duration {
+        self.times().0 + self.times().1
+    }
+
     /// The turns that give the wanted measures, each once.
     pub fn points(&self) -> Vec<Turn> {
-        let time = Duration::from_millis(self.time);
+        let (warm_up, time) = self.times();
         let turns = Measure::ALL.into_iter().flat_map(|measure| {
             let pattern = measure.pattern();
             let sizes = self.sizes(measure).into_iter();
             sizes.map(move |size| Turn {
                 pattern,
                 size,
+                warm_up,
                 time,
             })
         });
@@ -262,7 +295,7 @@ impl Plan {
         let named = |contender| options.only.contains(&contender);
         let wanted = |contender| options.only.is_empty() || named(contender);
         // On one host the two sides share the cores.
-        let cores = hosts.iter().map(|host| host.cores).min().unwrap_or(1) * hosts.len() / 2;
+        let cores = hosts.iter().map(|host| host.cores).min().unwrap_or(1) * hosts.len().min(2) / 2;
         let counts = [1, 2, 4, 6, DEPTH].into_iter();
         let counts = counts.filter(|&count| count <= cores.max(2));
         let setup = |source, strict| Setup::Plugin {
@@ -324,7 +357,12 @@ impl Plan {
                 "the built-in transports need --against LIBNCCL"
             );
         }
-        for streams in counts.filter(|_| wanted(Contender::Bare)) {
+        let plain = hosts.len() <= 2 && options.sizes(Measure::Loaded).is_empty();
+        ensure!(
+            plain || !named(Contender::Bare),
+            "bare sockets run neither with --measure loaded nor among more than two hosts"
+        );
+        for streams in counts.filter(|_| plain && wanted(Contender::Bare)) {
             for (splice, call) in [(false, "send"), (true, "vmsplice")] {
                 entrants.push(Entrant {
                     setting: format!("{streams} {call}"),

@@ -57,6 +57,8 @@ impl Measure {
             Self::Rate => ("Message rate", "million/s"),
             Self::Bandwidth => ("Bandwidth", "GB/s"),
             Self::Cpu => ("CPU time, both sides", "s/GB"),
+            Self::Loaded => ("Round trip beside a full comm", "µs"),
+            Self::Load => ("Bandwidth of that comm", "GB/s"),
         }
     }
 
@@ -66,13 +68,15 @@ impl Measure {
             Self::Rate => sample.rate() / 1e6,
             Self::Bandwidth => sample.rate() * size as f64 / 1e9,
             Self::Cpu => sample.cpu.as_secs_f64() * 1e9 / (sample.count as f64 * size as f64),
+            Self::Loaded => 1e6 / sample.rate(),
+            Self::Load => sample.load as f64 / sample.wall.as_secs_f64() / 1e9,
         }
     }
 
     fn ratio(self, first: f64, other: f64) -> f64 {
         match self {
-            Self::Latency | Self::Cpu => other / first,
-            Self::Rate | Self::Bandwidth => first / other,
+            Self::Latency | Self::Cpu | Self::Loaded => other / first,
+            Self::Rate | Self::Bandwidth | Self::Load => first / other,
         }
     }
 }
@@ -91,6 +95,7 @@ impl Report {
     pub fn new(options: &Options, hosts: Vec<Host>, plan: &Plan, pairs: &[Pair]) -> Self {
         let contenders = plan.columns().into_iter().map(|(name, members)| {
             let offers = &pairs[members[0]].offers;
+            let offers = [&offers[0], &offers[offers.len() - 1]];
             Contender {
                 name: printable(if name == "plugin" {
                     &offers[0].plugin
@@ -146,6 +151,10 @@ impl Report {
         let Contender { name, devices } = &self.contenders[0];
         let ends = match &self.hosts[..] {
             [host] => format!("on one host with {} cores", host.cores),
+            hosts @ [_, _, .., last] => {
+                let senders = hosts.len() - 1;
+                format!("from {senders} hosts into {}", printable(&last.name))
+            }
             hosts => {
                 let each = hosts.iter();
                 let each = each.map(|h| format!("{} ({} cores)", printable(&h.name), h.cores));
@@ -175,7 +184,7 @@ impl Report {
                 title: title.into(),
                 x_label: "message size".into(),
                 y_label: unit.into(),
-                log_y: matches!(measure, Measure::Latency | Measure::Cpu),
+                log_y: matches!(measure, Measure::Latency | Measure::Cpu | Measure::Loaded),
                 series: series.collect(),
             }
         });

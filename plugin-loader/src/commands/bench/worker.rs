@@ -2,13 +2,13 @@
 
 use std::net::{IpAddr, SocketAddr, TcpListener};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use plugin_loader::ranks::{PARENT, Rank};
-use plugin_loader::{Handle, Plugin, Source, wait_for};
+use plugin_loader::{Handle, Listener, Plugin, Source, wait_for};
 use serde::{Deserialize, Serialize};
 
 use super::bare::{self, Stream};
-use super::comms;
+use super::comms::{self, Duplex};
 use super::exchange::{PATIENCE, Sample, Turn};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -30,16 +30,20 @@ pub enum Setup {
 pub struct Start {
     pub setup: Setup,
     pub side: usize,
+    /// How many workers the other side has.
+    pub peers: usize,
+    /// How many comms go each way to each of them.
+    pub comms: usize,
     /// Where bare sockets listen.
     pub address: IpAddr,
 }
 
-/// The answer to it. The other side's is the second message.
+/// The answer to it. The second message is one that holds the other side's handles for this worker.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Offer {
     pub plugin: String,
     pub device: String,
-    handle: Option<Handle>,
+    pub handles: Vec<Handle>,
     address: Option<SocketAddr>,
 }
 
@@ -47,6 +51,8 @@ pub fn serve(rank: &Rank) -> Result<()> {
     let Start {
         setup,
         side,
+        peers,
+        comms,
         address,
     } = rank.recv(PARENT)?;
     match setup {
@@ -59,28 +65,22 @@ pub fn serve(rank: &Rank) -> Result<()> {
             let context = plugin.init()?;
             let device = find_device(&plugin, &devices[side]);
             let device = device.or_else(|error| if strict { Err(error) } else { Ok(0) })?;
-            let (listener, handle) = context.listen(device)?;
+            let listening = (0..peers * comms).map(|_| context.listen(device));
+            let (listeners, handles): (Vec<_>, _) = listening.collect::<Result<_>>()?;
             let offer = Offer {
                 plugin: plugin.name(),
                 device: plugin.properties(device)?.name,
-                handle: Some(handle),
+                handles,
                 address: None,
             };
-            let mut handle = swap(rank, offer)?.handle.context("no handle came")?;
-            let (mut sender, mut receiver) = (None, None);
-            wait_for(PATIENCE, || {
-                if sender.is_none() {
-                    sender = context.connect(device, &mut handle)?;
-                }
-                if receiver.is_none() {
-                    receiver = listener.accept()?;
-                }
-                Ok((sender.is_some() && receiver.is_some()).then_some(()))
-            })?;
-            listener.close()?;
-            let comms = sender.zip(receiver);
-            let comms = comms.with_context(|| format!("no connection within {PATIENCE:?}"))?;
-            take_turns(rank, |turn| comms::run(&comms, turn, side))
+            let ends = listeners.into_iter().zip(swap(rank, offer)?.handles);
+            let duplexes = ends.map(|(listener, handle)| join(&context, device, listener, handle));
+            let duplexes = duplexes.collect::<Result<Vec<_>>>()?;
+            ensure!(duplexes.len() == peers * comms, "too few handles came");
+            take_turns(rank, |turn| match peers {
+                1 => comms::run(&duplexes, turn, side, || ()),
+                _ => Ok(comms::gather(&duplexes, turn, |error| rank.fail(&error))),
+            })
         }
         Setup::Bare { streams, splice } => {
             let listener = TcpListener::bind((address, 0))?;
@@ -99,6 +99,27 @@ pub fn serve(rank: &Rank) -> Result<()> {
             take_turns(rank, |turn| bare::run(&streams, turn, side))
         }
     }
+}
+
+fn join(
+    context: &plugin_loader::Context,
+    device: usize,
+    listener: Listener,
+    mut handle: Handle,
+) -> Result<Duplex> {
+    let (mut sender, mut receiver) = (None, None);
+    wait_for(PATIENCE, || {
+        if sender.is_none() {
+            sender = context.connect(device, &mut handle)?;
+        }
+        if receiver.is_none() {
+            receiver = listener.accept()?;
+        }
+        Ok((sender.is_some() && receiver.is_some()).then_some(()))
+    })?;
+    listener.close()?;
+    let duplex = sender.zip(receiver);
+    duplex.with_context(|| format!("no connection within {PATIENCE:?}"))
 }
 
 fn swap(rank: &Rank, offer: Offer) -> Result<Offer> {
