@@ -11,7 +11,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_RANKS = 16, NOT_READY = 600, UINT32 = 3, FLOAT = 7, DOUBLE = 8 };
+enum { MAX_RANKS = 16, NOT_READY = 600, UINT32 = 3, FLOAT = 7, DOUBLE = 8, MAX = 2 };
 
 typedef struct { char name[128]; } Id;
 
@@ -20,7 +20,7 @@ typedef struct Receive {
   char path[512];
   void *to;
   size_t count;
-  int type, add, spoil;
+  int type, add, largest, spoil;
 } Receive;
 
 typedef struct { Receive *head; } Stream;
@@ -33,6 +33,8 @@ typedef struct {
 } Comm;
 
 static int destroyed;
+/* GPU memory: each communicator takes one buffer. */
+static _Atomic size_t taken;
 
 static int fault(const char *name) {
   const char *chosen = getenv("STAND_IN_FAULT");
@@ -73,7 +75,8 @@ int cuStreamQuery(Stream *s) {
     void *data = r->add ? malloc(r->count * width(r->type)) : r->to;
     if (fread(data, width(r->type), r->count, file) != r->count || fclose(file) || unlink(r->path)) return 1;
     for (size_t i = 0; r->add && i < r->count; i++) {
-      if (r->type == UINT32) ((uint32_t *)r->to)[i] += ((uint32_t *)data)[i];
+      uint32_t *word = (uint32_t *)r->to + i, other = ((uint32_t *)data)[i];
+      if (r->type == UINT32) *word = !r->largest ? *word + other : *word > other ? *word : other;
       if (r->type == FLOAT) ((float *)r->to)[i] += ((float *)data)[i];
       if (r->type == DOUBLE) ((double *)r->to)[i] += ((double *)data)[i];
     }
@@ -90,7 +93,7 @@ int cuStreamSynchronize(Stream *s) {
 }
 
 int ncclReduce(const void *from, void *to, size_t count, int type, int op, int root, Comm *c, Stream *s) {
-  for (int peer = 0; c->rank == root && peer < c->size; peer++) expect(to, count, type, peer, peer, c, s);
+  for (int peer = 0; c->rank == root && peer < c->size; peer++) expect(to, count, type, peer, peer, c, s)->largest = op == MAX;
   return ncclSend(from, count, type, root, c, s);
 }
 
@@ -141,6 +144,7 @@ int ncclCommInitRank(Comm **comm, int size, Id id, int rank) {
                          "CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_DEVICE_MAX_COPY_CONNECTIONS"};
   for (size_t i = 0; i < sizeof shown / sizeof *shown; i++)
     if (getenv(shown[i])) printf("%s=%s\n", shown[i], getenv(shown[i]));
+  taken += getenv("NCCL_BUFFSIZE") ? atol(getenv("NCCL_BUFFSIZE")) : 4 << 20;
   *comm = malloc(sizeof **comm);
   **comm = (Comm){.id = id, .rank = rank, .size = size};
   return 0;
@@ -179,6 +183,7 @@ int cuDevicePrimaryCtxRetain(void **context, int device) { return 0; }
 int cuCtxSetCurrent(void *context) { return 0; }
 int cuStreamCreate(Stream **s, unsigned flags) { return !(*s = calloc(1, sizeof **s)); }
 int cuMemAlloc_v2(void **memory, size_t len) { return !(*memory = malloc(len)); }
+int cuMemGetInfo_v2(size_t *free, size_t *total) { return *total = 1 << 30, *free = *total - taken, 0; }
 int cuMemFree_v2(void *memory) { return free(memory), 0; }
 int cuMemsetD8Async(void *to, unsigned char byte, size_t len, Stream *s) { return !memset(to, byte, len); }
 int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t len, Stream *s) { return !memcpy(to, from, len); }

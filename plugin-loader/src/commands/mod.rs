@@ -1,8 +1,10 @@
 //! One module for each subcommand, with its `Args` and its `run`.
 
 pub mod bench;
+mod buffers;
 pub mod check;
 pub mod completions;
+mod data;
 pub mod doctor;
 pub mod nccl;
 pub mod select;

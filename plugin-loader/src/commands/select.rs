@@ -4,9 +4,12 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use plugin_loader::{Plugin, Source};
+
+use super::{buffers, doctor};
 
 /// NCCL ignores a longer name.
 const LONGEST_PATH: usize = 254;
@@ -42,6 +45,11 @@ struct Choice {
     /// The plugin's library [default: the librustnet.so of this command]
     #[arg(long, value_name = "FILE")]
     plugin: Option<std::path::PathBuf>,
+
+    /// The round trip between the farthest hosts, such as 20ms: enlarges NCCL's own buffers to
+    /// suit it. Give every rank the same
+    #[arg(long, value_name = "TIME", value_parser = buffers::parse_round_trip)]
+    round_trip: Option<Duration>,
 }
 
 impl Choice {
@@ -68,7 +76,7 @@ impl Choice {
         // NCCL 2.27.3, and those before 2.21, can load it only by this short name.
         let short = std::env::var("NCCL_NET_PLUGIN").ok();
         let short = short.filter(|short| *short == name && self.plugin.is_none());
-        Ok(vec![
+        let mut variables = vec![
             ("NCCL_NET_PLUGIN", short.unwrap_or(path.into())),
             // Without this NCCL takes its own transports whenever the plugin fails to start.
             ("NCCL_NET", name),
@@ -77,8 +85,30 @@ impl Choice {
             ("NCCL_NET_PLUGIN_REF_COUNT", "1".into()),
             ("NCCL_GIN_PLUGIN", path.into()),
             ("NCCL_GIN_PLUGIN_REF_COUNT", "1".into()),
-        ])
+        ];
+        for (name, bytes) in self.round_trip.into_iter().flat_map(buffers::variables) {
+            match users_own(name) {
+                Some((value, source)) if value != bytes.to_string() => eprintln!(
+                    "rustnet: keeping {name}={value:?} from {source}, where --round-trip would set \
+                     {bytes}; every rank needs the same value"
+                ),
+                _ => variables.push((name, bytes.to_string())),
+            }
+        }
+        Ok(variables)
     }
+}
+
+/// The value that NCCL would find for `name`, and where. To NCCL an empty one is none.
+fn users_own(name: &str) -> Option<(String, String)> {
+    let found = match std::env::var_os(name) {
+        Some(value) => (value.to_string_lossy().into(), "the environment".into()),
+        None => {
+            let (path, _, value) = doctor::configured().find(|entry| entry.1 == name)?;
+            (value, path.display().to_string())
+        }
+    };
+    Some(found).filter(|(value, _)| !value.is_empty())
 }
 
 pub fn run(args: &RunArgs) -> Result<ExitCode> {

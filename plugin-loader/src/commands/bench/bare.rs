@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, PipeReader, PipeWriter};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
@@ -12,6 +13,7 @@ use plugin_loader::usage::cpu_time;
 use socket2::SockRef;
 
 use super::exchange::{DEPTH, Exchange, PATIENCE, Pattern, Sample, Slots, Turn, Wire, spin};
+use crate::commands::data::Corpus;
 
 /// The byte before each message says whether it is full. Static, as a splice borrows the page.
 static MARKS: [u8; 2] = [0, 1];
@@ -84,11 +86,11 @@ impl Stream {
     }
 }
 
-pub fn run(streams: &[Stream], turn: Turn, side: usize) -> Result<Sample> {
+pub fn run(streams: &[Stream], turn: Turn, side: usize, corpus: &Arc<Corpus>) -> Result<Sample> {
     // Together the streams touch as much memory as a plugin does.
     let slots = streams
         .iter()
-        .map(|_| Slots::new(turn, side, DEPTH / streams.len()));
+        .map(|_| Slots::new(turn, side, DEPTH / streams.len(), corpus));
     let slots = slots.collect::<Result<Vec<_>>>()?;
     let exchanges = streams.iter().zip(&slots).map(|(stream, slots)| Exchange {
         wire: Framed {

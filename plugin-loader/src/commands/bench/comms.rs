@@ -2,7 +2,7 @@
 //! oldest request of each comm is tested.
 
 use std::collections::VecDeque;
-use std::sync::{Barrier, mpsc};
+use std::sync::{Arc, Barrier, mpsc};
 use std::time::Instant;
 use std::{mem, thread};
 
@@ -12,6 +12,7 @@ use plugin_loader::usage::cpu_time;
 use plugin_loader::{RecvComm, Region, SendComm};
 
 use super::exchange::{DEPTH, Exchange, Pattern, Sample, Slots, Turn, Wire, spin};
+use crate::commands::data::Corpus;
 
 /// The messages of the stream beside a ping-pong: those of a large all-reduce.
 const LOAD_SIZE: usize = 512 << 10;
@@ -20,16 +21,22 @@ const LOAD_SIZE: usize = 512 << 10;
 pub type Duplex = (SendComm, RecvComm);
 
 /// A turn with one peer. A load goes through the second of `duplexes`.
-pub fn run(duplexes: &[Duplex], turn: Turn, side: usize, ready: impl FnOnce()) -> Result<Sample> {
+pub fn run(
+    duplexes: &[Duplex],
+    turn: Turn,
+    side: usize,
+    corpus: &Arc<Corpus>,
+    ready: impl FnOnce(),
+) -> Result<Sample> {
     let stream = Turn {
         pattern: Pattern::Stream,
         size: LOAD_SIZE,
         ..turn
     };
-    let slots = &Slots::new(turn, side, DEPTH)?;
+    let slots = &Slots::new(turn, side, DEPTH, corpus)?;
     let loaded = turn.pattern == Pattern::Loaded;
     let load_slots = loaded
-        .then(|| Slots::new(stream, side, DEPTH))
+        .then(|| Slots::new(stream, side, DEPTH, corpus))
         .transpose()?;
     let mut exchange = Comms::exchange(&duplexes[0], slots, turn, side)?;
     if let Some(slots) = &load_slots {
@@ -57,12 +64,17 @@ pub fn run(duplexes: &[Duplex], turn: Turn, side: usize, ready: impl FnOnce()) -
 
 /// Side 1 of a turn with several senders, whose timed parts start together. `fail` gets the first
 /// error, and must not return: the other threads may be waiting for the one that had it.
-pub fn gather(duplexes: &[Duplex], turn: Turn, fail: impl Fn(anyhow::Error) -> Sample) -> Sample {
+pub fn gather(
+    duplexes: &[Duplex],
+    turn: Turn,
+    corpus: &Arc<Corpus>,
+    fail: impl Fn(anyhow::Error) -> Sample,
+) -> Sample {
     let (barrier, (outcomes, collected)) = (&Barrier::new(duplexes.len()), mpsc::channel());
     thread::scope(|scope| {
         for duplex in duplexes.chunks(1) {
             let outcomes = outcomes.clone();
-            scope.spawn(move || outcomes.send(run(duplex, turn, 1, || _ = barrier.wait())));
+            scope.spawn(move || outcomes.send(run(duplex, turn, 1, corpus, || _ = barrier.wait())));
         }
         drop(outcomes);
         let samples = collected

@@ -1,11 +1,14 @@
 //! The traffic of one turn, the same for every contender.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use anyhow::{Context, Result, ensure};
 use plugin_loader::Buffer;
 use serde::{Deserialize, Serialize};
+
+use crate::commands::data::Corpus;
 
 /// Requests in flight, and slots in a buffer: what NCCL has on one connection.
 pub const DEPTH: usize = 8;
@@ -69,19 +72,21 @@ pub struct Slots {
     pub incoming: Buffer,
     pub size: usize,
     count: usize,
+    corpus: Arc<Corpus>,
 }
 
 impl Slots {
-    pub fn new(turn: Turn, side: usize, count: usize) -> Result<Self> {
+    pub fn new(turn: Turn, side: usize, count: usize, corpus: &Arc<Corpus>) -> Result<Self> {
         let slots = Self {
             outgoing: Buffer::new(count * turn.size)?,
             incoming: Buffer::new(count * turn.size)?,
             size: turn.size,
             count,
+            corpus: corpus.clone(),
         };
         if side == 0 || turn.echoes() {
             for slot in 0..count {
-                slots.outgoing.fill(slots.range(slot), slot as u64);
+                corpus.fill(&slots.outgoing, slots.range(slot), slot as u64);
             }
         }
         Ok(slots)
@@ -117,7 +122,7 @@ impl<W: Wire> Exchange<'_, W> {
     pub fn warm_up(&mut self, ready: impl FnOnce()) -> Result<()> {
         self.phase(Some(self.turn.warm_up))?;
         if self.receives() {
-            self.slots.incoming.set(.., 0);
+            self.slots.incoming.set(.., 0xa5);
         }
         ready();
         self.end().map(drop)
@@ -141,7 +146,10 @@ impl<W: Wire> Exchange<'_, W> {
         let full = (0..self.wire.received() - 1).rev().take(count as usize);
         for message in full.take(self.slots.count) {
             let seed = (message % self.slots.count) as u64;
-            let checked = self.slots.incoming.verify(self.slots.range(message), seed);
+            let checked =
+                self.slots
+                    .corpus
+                    .verify(&self.slots.incoming, self.slots.range(message), seed);
             checked.context("wrong data arrived")?;
         }
         Ok(())

@@ -140,7 +140,9 @@ fn start(
     let mut pairs = Vec::new();
     while let Some(entrant) = plan.entrants.get(pairs.len()) {
         progress.set_message(format!("starting {}", entrant.label()));
-        match Pair::start(entrant, comms, world, deadline).with_context(|| entrant.label()) {
+        match Pair::start(entrant, &args.options.data, comms, world, deadline)
+            .with_context(|| entrant.label())
+        {
             Ok(pair) => pairs.push(pair),
             Err(error) if entrant.optional => {
                 progress.suspend(|| eprintln!("Leaving out {error:#}"));

@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use super::exchange::{Sample, Turn};
 use super::plan::Entrant;
 use super::worker::{Offer, Setup, Start};
+use crate::commands::data::Data;
 
 const INTERFACES: &str = "NCCL_SOCKET_IFNAME";
 const MERGING: &str = "NCCL_NET_MERGE_LEVEL";
@@ -28,6 +29,7 @@ impl Pair {
     /// Makes so many `comms` each way between each sender and the receiver.
     pub fn start(
         entrant: &Entrant,
+        data: &Data,
         comms: usize,
         world: &mut Option<World>,
         deadline: Duration,
@@ -61,6 +63,7 @@ impl Pair {
         };
         let offers: Vec<Offer> = pair.ask(world, |place| Start {
             setup: entrant.setup.clone(),
+            data: data.clone(),
             side: usize::from(place == senders),
             peers: if place == senders { senders } else { 1 },
             comms,

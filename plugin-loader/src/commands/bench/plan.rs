@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
 use plugin_loader::Source;
 use plugin_loader::units::{format_size, parse_size};
@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::Args;
 use super::exchange::{DEPTH, Pattern, Turn};
 use super::worker::Setup;
-use crate::commands::nccl::find_nccl;
+use crate::commands::data::{self, Data};
+use crate::commands::nccl::{find_nccl, socket_threads};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -33,6 +34,9 @@ pub struct Options {
     /// [default: a sweep that suits each measure]
     #[arg(long, value_delimiter = ',', value_parser = sizes)]
     sizes: Vec<Sizes>,
+
+    #[arg(long, value_name = "KIND", default_value = "noise", value_parser = Data::parse, help = data::HELP)]
+    pub data: Data,
 
     /// Which contenders run [default: all that can]
     #[arg(
@@ -204,14 +208,6 @@ fn variant(text: &str) -> Result<Variant> {
         }
     }
     Ok(variant)
-}
-
-fn socket_threads(text: &str) -> Result<(usize, usize)> {
-    let (threads, sockets) = text.split_once(['x', 'X']).unwrap_or((text, "1"));
-    let number = |text: &str| text.trim().parse::<usize>().ok();
-    let within = |&(t, s): &(usize, usize)| (1..=16).contains(&t) && (1..=64 / t).contains(&s);
-    let counts = number(threads).zip(number(sockets)).filter(within);
-    counts.context("NCCL takes 1 to 16 threads, and at most 64 sockets in all")
 }
 
 pub fn devices(text: &str) -> Result<[String; 2]> {

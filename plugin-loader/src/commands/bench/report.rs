@@ -17,6 +17,7 @@ pub struct Report {
     hosts: Vec<Host>,
     rounds: usize,
     milliseconds: u64,
+    data: String,
     contenders: Vec<Contender>,
     results: Vec<Row>,
 }
@@ -110,6 +111,7 @@ impl Report {
             hosts,
             rounds: options.rounds,
             milliseconds: options.time,
+            data: options.data.to_string(),
             contenders: contenders.collect(),
             results: Vec::new(),
         }
@@ -194,11 +196,11 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (rounds, time) = (self.rounds, self.milliseconds);
+        let (rounds, time, data) = (self.rounds, self.milliseconds, &self.data);
         writeln!(f, "{}", self.heading())?;
         writeln!(
             f,
-            "Medians of {rounds} alternating turns of {time} ms; data checked."
+            "Medians of {rounds} alternating turns of {time} ms; sent {data}, and checked it."
         )?;
         if let [first, _, ..] = &self.contenders[..] {
             let name = &first.name;

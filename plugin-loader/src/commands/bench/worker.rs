@@ -1,6 +1,7 @@
 //! One side of one entrant, in a process of its own. It answers each of its parent's messages.
 
 use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use plugin_loader::ranks::{PARENT, Rank};
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::bare::{self, Stream};
 use super::comms::{self, Duplex};
 use super::exchange::{PATIENCE, Sample, Turn};
+use crate::commands::data::Data;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Setup {
@@ -29,6 +31,7 @@ pub enum Setup {
 #[derive(Serialize, Deserialize)]
 pub struct Start {
     pub setup: Setup,
+    pub data: Data,
     pub side: usize,
     /// How many workers the other side has.
     pub peers: usize,
@@ -50,11 +53,13 @@ pub struct Offer {
 pub fn serve(rank: &Rank) -> Result<()> {
     let Start {
         setup,
+        data,
         side,
         peers,
         comms,
         address,
     } = rank.recv(PARENT)?;
+    let corpus = &Arc::new(data.load()?);
     match setup {
         Setup::Plugin {
             source,
@@ -78,8 +83,10 @@ pub fn serve(rank: &Rank) -> Result<()> {
             let duplexes = duplexes.collect::<Result<Vec<_>>>()?;
             ensure!(duplexes.len() == peers * comms, "too few handles came");
             take_turns(rank, |turn| match peers {
-                1 => comms::run(&duplexes, turn, side, || ()),
-                _ => Ok(comms::gather(&duplexes, turn, |error| rank.fail(&error))),
+                1 => comms::run(&duplexes, turn, side, corpus, || ()),
+                _ => Ok(comms::gather(&duplexes, turn, corpus, |error| {
+                    rank.fail(&error)
+                })),
             })
         }
         Setup::Bare { streams, splice } => {
@@ -96,7 +103,7 @@ pub fn serve(rank: &Rank) -> Result<()> {
             });
             let streams = streams.collect::<Result<Vec<_>>>()?;
             drop(listener);
-            take_turns(rank, |turn| bare::run(&streams, turn, side))
+            take_turns(rank, |turn| bare::run(&streams, turn, side, corpus))
         }
     }
 }

@@ -25,7 +25,7 @@ pub struct Host {
     pub devices: Vec<Device>,
     limits: Limits,
     pub nccl: Option<nccl::Nccl>,
-    settings: Vec<settings::Row>,
+    pub settings: Vec<settings::Row>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

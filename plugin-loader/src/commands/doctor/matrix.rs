@@ -1,5 +1,6 @@
 //! Between hosts: every pair of devices, and what stands out among them.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,6 +12,7 @@ use serde::Serialize;
 use super::Findings;
 use super::local::{Device, Host, Kind};
 use super::probe::{self, Part, Seen};
+use crate::commands::buffers;
 use crate::commands::table::{rate, table, time};
 
 /// With more hosts than this, only the matrices that show something are printed.
@@ -89,6 +91,7 @@ pub fn survey(world: &mut World, host: Host, own: Findings, timeout: Duration) -
     }
     progress.finish_and_clear();
     mark_slow(&hosts, &mut links, &mut findings);
+    advise_buffers(&hosts, &links, &mut findings);
     let own = ranks.iter().position(|rank| *rank == world.rank());
     Ok(Survey {
         hosts,
@@ -254,6 +257,35 @@ fn mark_slow(hosts: &[Host], links: &mut [Link], findings: &mut Findings) {
             }
         }
     }
+}
+
+/// Names the option for the two hosts whose least round trip is the longest, if they need it.
+fn advise_buffers(hosts: &[Host], links: &[Link], findings: &mut Findings) {
+    let mut least = BTreeMap::new();
+    for link in links.iter().filter(|link| link.from_host < link.to_host) {
+        if let Some(latency) = link.latency_seconds {
+            let known = least
+                .entry([link.from_host, link.to_host])
+                .or_insert(latency);
+            *known = latency.min(*known);
+        }
+    }
+    let Some((pair, latency)) = least.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)) else {
+        return;
+    };
+    let milliseconds = (2e3 * latency).round() as u64;
+    let set = |host: &Host| host.settings.iter().any(|row| row.name == "NCCL_BUFFSIZE");
+    if buffers::variables(Duration::from_millis(milliseconds)).is_empty() || hosts.iter().all(set) {
+        return;
+    }
+    let [a, b] = pair.map(|host| &hosts[host].name);
+    findings.warning(
+        format!(
+            "a round trip between {a} and {b} takes {milliseconds} ms, so NCCL's own buffers will \
+             limit large collectives"
+        ),
+        format!("start every rank with: rustnet run --round-trip {milliseconds}ms -- COMMAND"),
+    );
 }
 
 /// One matrix for each direction between two hosts.

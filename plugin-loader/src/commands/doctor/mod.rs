@@ -17,6 +17,8 @@ use plugin_loader::ranks;
 use plugin_loader::units::printable;
 use serde::{Deserialize, Serialize};
 
+pub use settings::configured;
+
 #[derive(clap::Args)]
 #[command(
     after_help = "Exits with 1 if a job would fail, and with 0 if there are at most warnings.\n\

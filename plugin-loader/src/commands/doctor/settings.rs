@@ -20,18 +20,25 @@ pub struct Row {
 /// process's own, so call it before any thread starts.
 pub fn load() -> Environment {
     let mut snapshot = Environment::capture(&[]);
-    let users = env::var_os("NCCL_CONF_FILE").filter(|path| !path.is_empty());
-    let users = (users.map(PathBuf::from)).or_else(|| Some(env::home_dir()?.join(".nccl.conf")));
-    for path in users.into_iter().chain(["/etc/nccl.conf".into()]) {
-        for (name, value) in assignments(&path) {
-            if env::var_os(&name).is_none() {
-                snapshot.set(&name, &value, Source::File(path.clone()));
-                // SAFETY: this is the only thread.
-                unsafe { env::set_var(name, value) };
-            }
+    for (path, name, value) in configured() {
+        if env::var_os(&name).is_none() {
+            snapshot.set(&name, &value, Source::File(path));
+            // SAFETY: this is the only thread.
+            unsafe { env::set_var(name, value) };
         }
     }
     snapshot
+}
+
+/// What NCCL's configuration files set, each with its file. The first for a name counts.
+pub fn configured() -> impl Iterator<Item = (PathBuf, String, String)> {
+    let users = env::var_os("NCCL_CONF_FILE").filter(|path| !path.is_empty());
+    let users = (users.map(PathBuf::from)).or_else(|| Some(env::home_dir()?.join(".nccl.conf")));
+    let paths = users.into_iter().chain(["/etc/nccl.conf".into()]);
+    paths.flat_map(|path| {
+        let all = assignments(&path).into_iter();
+        all.map(move |(name, value)| (path.clone(), name, value))
+    })
 }
 
 fn assignments(path: &Path) -> Vec<(String, String)> {

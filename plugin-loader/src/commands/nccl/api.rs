@@ -12,6 +12,7 @@ use super::library::functions;
 type Handle = *mut c_void;
 
 const SUM: c_int = 0;
+const MAX: c_int = 2;
 const NO_COLOUR: c_int = -1;
 
 #[repr(C)]
@@ -179,12 +180,13 @@ impl Comm {
     }
 
     /// Queues `operation` from and to GPU addresses. `count` is the elements in one rank's share.
+    /// With `largest`, an all-reduce takes the maximum instead of the sum.
     pub fn launch(
         &self,
         operation: Operation,
         (from, to): (u64, u64),
         count: usize,
-        kind: Element,
+        (kind, largest): (Element, bool),
         stream: Stream,
     ) -> Result<()> {
         let (nccl, comm, stream) = (self.nccl, self.handle, stream.handle);
@@ -208,9 +210,10 @@ impl Comm {
         unsafe {
             match operation {
                 Operation::AllReduce => {
+                    let how = if largest { MAX } else { SUM };
                     call!(
                         nccl,
-                        ncclAllReduce(from, to, count, kind, SUM, comm, stream)
+                        ncclAllReduce(from, to, count, kind, how, comm, stream)
                     )
                 }
                 Operation::Broadcast => {

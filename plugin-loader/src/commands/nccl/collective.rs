@@ -1,11 +1,13 @@
 //! One operation with its buffers: what goes in, and what must come out.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 
 use super::api::{Comm, Element, Operation};
 use super::cuda::{Memory, Stream};
+use crate::commands::data::Corpus;
 
 /// Data repeats after this many elements, so that a gibibyte is quick to make and to check. It is
 /// prime, so that no piece of a message can land a whole period from its place.
@@ -29,6 +31,9 @@ pub struct Collective {
     size: usize,
     /// Makes the data differ from that of earlier operations, which NCCL's buffers still hold.
     salt: u32,
+    /// What to send instead of noise. A sum of its words would be data of another kind, so an
+    /// all-reduce takes the largest.
+    corpus: Option<Arc<Corpus>>,
     stream: Stream,
     input: Memory,
     output: Memory,
@@ -41,6 +46,7 @@ impl Collective {
         stream: Stream,
         (operation, element, bytes): (Operation, Element, usize),
         salt: u32,
+        corpus: Option<Arc<Corpus>>,
     ) -> Result<Self> {
         let (inputs, outputs) = shares(operation, comm.size);
         let count = (bytes / element.size() / inputs.max(outputs)).max(1);
@@ -51,6 +57,7 @@ impl Collective {
             rank: comm.rank,
             size: comm.size,
             salt,
+            corpus,
             stream,
             input: stream.allocate(inputs * count * element.size())?,
             output: stream.allocate(outputs * count * element.size())?,
@@ -78,8 +85,8 @@ impl Collective {
     /// Queues the operation.
     pub fn launch(&self, comm: &Comm) -> Result<()> {
         let buffers = (self.input.address, self.output.address);
-        let Self { count, element, .. } = *self;
-        comm.launch(self.operation, buffers, count, element, self.stream)
+        let kind = (self.element, self.corpus.is_some());
+        comm.launch(self.operation, buffers, self.count, kind, self.stream)
     }
 
     /// Checks every element of the output.
@@ -136,6 +143,9 @@ impl Collective {
 
     /// The bytes that `content` starts with, and repeats.
     fn block(&self, content: &Content) -> Vec<u8> {
+        if let Some(corpus) = &self.corpus {
+            return self.largest_words(content, corpus);
+        }
         // Whole numbers this small add up exactly, in any order.
         let bits = match self.element {
             Element::Uint32 => u32::BITS,
@@ -144,8 +154,7 @@ impl Collective {
         };
         let mut sums = vec![0u64; self.count.min(PERIOD)];
         for rank in content.ranks.clone() {
-            let seed = u64::from(self.salt) << 32 | (rank * self.size + content.share) as u64;
-            let mut random = fastrand::Rng::with_seed(seed);
+            let mut random = fastrand::Rng::with_seed(self.seed(rank, content));
             for sum in &mut sums {
                 *sum += random.u64(..) >> (64 - bits);
             }
@@ -159,6 +168,24 @@ impl Collective {
             }
         }
         bytes.repeat((self.count / PERIOD).clamp(1, BLOCK))
+    }
+
+    fn largest_words(&self, content: &Content, corpus: &Corpus) -> Vec<u8> {
+        let whole_periods = (PERIOD * BLOCK).next_multiple_of(corpus.period());
+        let mut words = vec![[0; 4]; self.count.min(whole_periods / 4)];
+        for rank in content.ranks.clone() {
+            for (at, piece) in corpus.pieces(self.seed(rank, content), 4 * words.len()) {
+                for (word, other) in words[at / 4..].iter_mut().zip(piece.as_chunks().0) {
+                    let [a, b] = [*word, *other].map(u32::from_ne_bytes);
+                    *word = a.max(b).to_ne_bytes();
+                }
+            }
+        }
+        words.into_flattened()
+    }
+
+    fn seed(&self, rank: usize, content: &Content) -> u64 {
+        u64::from(self.salt) << 32 | (rank * self.size + content.share) as u64
     }
 }
 

@@ -6,14 +6,14 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use plugin_loader::units::format_size;
 
 use super::api::Operation;
 use super::job::{Job, Plan};
 use super::rank::{Request, Timing, Trial};
 use super::site::Site;
-use super::table::{Comparison, Figure, Row};
+use super::table::{Comparison, Figure, Memory, Row};
 use super::{Args, Output};
 
 const TUNABLES: [&str; 3] = [
@@ -22,7 +22,7 @@ const TUNABLES: [&str; 3] = [
     "NCCL_MIN_NCHANNELS",
 ];
 /// The values tried for [`TUNABLES`], where 0 is unset.
-const SWEEP: [[u32; 3]; 12] = [
+const SWEEP: [[usize; 3]; 12] = [
     [0, 0, 4],
     [0, 0, 8],
     [1, 1, 0],
@@ -45,11 +45,17 @@ const MAX_REPEATS: usize = 400;
 /// From this size on only bandwidth counts, so a setting that is far behind stays behind.
 const BULK: usize = 32 << 20;
 const HOPELESS: f64 = 2.0;
+/// Up to this size every sample of the plugin is checked, and beyond it the first.
+const QUICK_TO_CHECK: usize = 64 << 20;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Role {
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Role {
+    /// The plugin
     Plugin,
+    /// NCCL's built-in transport on its defaults
+    #[value(alias = "socket")]
     Defaults,
+    /// The same with its best settings at each size
     Tuned,
 }
 
@@ -93,6 +99,7 @@ struct Race<'a> {
     site: &'a mut Site,
     output: Output,
     contenders: Vec<Contender>,
+    least_repeats: usize,
     failures: Vec<String>,
 }
 
@@ -102,20 +109,27 @@ pub fn run(site: &mut Site, args: &Args, output: Output, ranks: usize) -> Result
         contenders: start(site, args, ranks)?,
         site,
         output,
+        least_repeats: args.repeats.into(),
         failures: Vec::new(),
     };
     let sizes = args.sizes();
     let timeout = race.site.timeout;
     let starting = START * (race.contenders.len() * ranks) as u32;
     race.site.set_timeout(timeout + starting);
-    let built_in = race.warm_up(sizes.last().map_or(BULK, |&last| last.min(BULK)))?;
+    let (built_in, memory) = race.warm_up(sizes.last().map_or(BULK, |&last| last.min(BULK)))?;
     race.site.set_timeout(timeout);
     let mut comparison = Comparison {
         ranks,
         built_in,
+        memory,
         rows: Vec::new(),
         failures: Vec::new(),
     };
+    output.line(&format!(
+        "Sending {}.\n{}",
+        args.data,
+        comparison.memory_line()
+    ));
     for operation in [Operation::AllReduce, Operation::AllToAll] {
         let names = race.contenders.iter().filter(|c| c.role == Role::Plugin);
         let names: Vec<_> = names.map(|contender| contender.name.as_str()).collect();
@@ -135,14 +149,27 @@ pub fn run(site: &mut Site, args: &Args, output: Output, ranks: usize) -> Result
 
 fn start(site: &mut Site, args: &Args, ranks: usize) -> Result<Vec<Contender>> {
     let nothing = Variant(Vec::new());
-    let mut entries = vec![(Role::Plugin, site.about.plugin.clone(), nothing.clone())];
+    let wanted = |role| args.contenders.is_empty() || args.contenders.contains(&role);
+    let mut entries = Vec::new();
+    if wanted(Role::Plugin) {
+        entries.push((Role::Plugin, site.about.plugin.clone(), nothing.clone()));
+    }
     entries.extend(
         args.also
             .iter()
             .map(|v| (Role::Plugin, v.name(), v.clone())),
     );
-    entries.push((Role::Defaults, "defaults".into(), nothing));
-    for values in SWEEP.iter().filter(|_| !args.no_tuning) {
+    if wanted(Role::Defaults) {
+        entries.push((Role::Defaults, "defaults".into(), nothing));
+    }
+    let sweep = match &args.socket_threads[..] {
+        [] => SWEEP.to_vec(),
+        given => given.iter().map(|&(t, s)| [t, s, 0]).collect(),
+    };
+    for values in sweep
+        .iter()
+        .filter(|_| wanted(Role::Tuned) && !args.no_tuning)
+    {
         let set = TUNABLES.iter().zip(values).filter(|pair| *pair.1 != 0);
         let variant = Variant(set.map(|(&n, v)| (n.into(), v.to_string())).collect());
         entries.push((Role::Tuned, variant.name(), variant));
@@ -170,11 +197,19 @@ fn start(site: &mut Site, args: &Args, ranks: usize) -> Result<Vec<Contender>> {
 }
 
 impl Race<'_> {
-    /// Has each contender make its connections. Returns the name of the built-in transport.
-    fn warm_up(&mut self, largest: usize) -> Result<String> {
-        let mut built_in = None;
+    /// Has each contender make its connections. Returns the name of the built-in transport, and
+    /// the memory that each took.
+    fn warm_up(&mut self, largest: usize) -> Result<(String, Vec<Memory>)> {
+        let free =
+            |job: &mut Job, site: &mut Site| job.ask::<[usize; 2]>(site, &Request::FreeMemory);
+        // Once all have their contexts, only the one whose turn it is takes memory.
         for index in 0..self.contenders.len() {
-            let network = self.attempt(index, "starting", |job, site| {
+            self.attempt(index, "starting", free);
+        }
+        let (mut built_in, mut memory) = ("transport".to_owned(), Vec::new());
+        for index in 0..self.contenders.len() {
+            let started = self.attempt(index, "starting", |job, site| {
+                let before = free(job, site)?;
                 for operation in [Operation::AllReduce, Operation::AllToAll] {
                     for bytes in [8, largest] {
                         let trial = Trial {
@@ -186,15 +221,30 @@ impl Race<'_> {
                         job.ask::<Timing>(site, &Request::Time(trial))?;
                     }
                 }
-                job.network(site)
+                let after = free(job, site)?;
+                let taken = [0, 1].map(|n| before[0][n].saturating_sub(after[0][n]));
+                let neighbours = before.len().div_ceil(site.about.hosts);
+                let on_gpu = if site.about.posing { neighbours } else { 1 };
+                Ok((job.network(site)?, taken[0] / on_gpu, taken[1] / neighbours))
             });
-            match (self.contenders[index].role, network) {
-                (Role::Plugin, None) if index == 0 => bail!("the plugin does not work"),
-                (Role::Defaults, network) => built_in = network,
-                _ => {}
+            let Some((network, gpu_bytes, host_bytes)) = started else {
+                continue;
+            };
+            let Contender { name, role, .. } = &self.contenders[index];
+            if *role != Role::Plugin {
+                built_in = network;
+            }
+            if *role != Role::Tuned {
+                memory.push(Memory {
+                    name: name.clone(),
+                    gpu_bytes,
+                    host_bytes,
+                });
             }
         }
-        built_in.context("NCCL's built-in transport does not work")
+        let working = self.contenders.iter().any(|c| c.job.is_some());
+        ensure!(working, "no contender works");
+        Ok((built_in, memory))
     }
 
     fn measure(&mut self, operation: Operation, bytes: usize, ranks: usize, rounds: u32) -> Row {
@@ -220,7 +270,8 @@ impl Race<'_> {
         field.extend(tuned.iter().take(FINALISTS).map(|(index, _)| index));
         for _ in 0..rounds {
             for &index in &field {
-                let timing = self.sample(index, operation, bytes, false);
+                let check = self.contenders[index].role == Role::Plugin && bytes <= QUICK_TO_CHECK;
+                let timing = self.sample(index, operation, bytes, check);
                 self.contenders[index].samples.extend(timing);
             }
             field.reverse();
@@ -261,7 +312,7 @@ impl Race<'_> {
         let request = Request::Time(Trial {
             operation,
             bytes,
-            repeats,
+            repeats: repeats.max(self.least_repeats),
             check,
         });
         let when = format!("in {operation:?} of {}", format_size(bytes));

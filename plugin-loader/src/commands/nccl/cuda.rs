@@ -25,6 +25,7 @@ functions!(Driver {
     cuCtxSetCurrent(Handle) -> c_int;
     cuMemAlloc_v2(*mut u64, usize) -> c_int;
     cuMemFree_v2(u64) -> c_int;
+    cuMemGetInfo_v2(*mut usize, *mut usize) -> c_int;
     cuMemsetD8Async(u64, u8, usize, Handle) -> c_int;
     cuMemcpyHtoDAsync_v2(u64, *const u8, usize, Handle) -> c_int;
     cuMemcpyDtoHAsync_v2(*mut u8, u64, usize, Handle) -> c_int;
@@ -115,6 +116,14 @@ impl Gpu {
             call!(driver, cuDevicePrimaryCtxRetain(&mut context, self.device))?;
             call!(driver, cuCtxSetCurrent(context))
         }
+    }
+
+    /// The bytes of the selected GPU that no process holds.
+    pub fn free_memory(self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to live integers.
+        unsafe { call!(self.driver, cuMemGetInfo_v2(&mut free, &mut total)) }?;
+        Ok(free)
     }
 
     /// A stream on the selected GPU, which lasts as long as the process.

@@ -58,6 +58,7 @@ impl Job {
             local_rank,
             copies: copies.collect::<Result<_>>()?,
             posing: site.about.posing,
+            data: site.data.clone(),
         });
         Ok(Self {
             group: with_environment(launch, site, plan).spawn()?,
@@ -169,7 +170,7 @@ fn with_environment(mut launch: Launch, site: &Site, plan: &Plan) -> Launch {
     if site.about.hosts > 1 && std::env::var_os("NCCL_SOCKET_IFNAME").is_none() {
         launch = launch.env_remove("NCCL_SOCKET_IFNAME");
     }
-    if plan.threads {
+    if plan.threads && site.world.is_none() {
         // Else two ranks' streams can share a hardware queue, where each kernel waits for the other.
         // Each copy engine would get as many, and a dozen such processes exhaust the GPU's queues.
         launch = launch

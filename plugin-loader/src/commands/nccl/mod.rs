@@ -14,15 +14,16 @@ mod steps;
 mod table;
 mod verify;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use plugin_loader::hosts::Meeting;
 use plugin_loader::{ranks, units};
 use serde_json::json;
 
+use super::data::{self, Data};
 pub use library::find_nccl;
 use site::Site;
 
@@ -85,6 +86,31 @@ pub struct Args {
           requires = "compare", help_heading = "Comparison")]
     rounds: u32,
 
+    /// The fewest operations in a sample
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=1000),
+          requires = "compare", help_heading = "Comparison")]
+    repeats: u16,
+
+    #[arg(long, value_name = "KIND", default_value = "noise", value_parser = Data::parse,
+          help = data::HELP, requires = "compare", help_heading = "Comparison")]
+    data: Data,
+
+    /// Which contenders run [default: all]
+    #[arg(
+        long,
+        value_name = "NAME,...",
+        value_delimiter = ',',
+        ignore_case = true,
+        requires = "compare",
+        help_heading = "Comparison"
+    )]
+    contenders: Vec<compare::Role>,
+
+    /// What "tuned" tries, in place of its sweep: 4x2 is 4 threads with 2 sockets each
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = socket_threads,
+          requires = "compare", help_heading = "Comparison")]
+    socket_threads: Vec<(usize, usize)>,
+
     /// Also time the plugin with these variables set; may be repeated
     #[arg(long, value_name = "NAME=VALUE ...", value_parser = compare::Variant::parse,
           requires = "compare", help_heading = "Comparison")]
@@ -94,7 +120,7 @@ pub struct Args {
     #[arg(long, requires = "compare", help_heading = "Comparison")]
     no_tuning: bool,
 
-    /// Where to write the plot
+    /// Where to write the plot; /dev/null for none
     #[arg(
         long,
         value_name = "FILE",
@@ -146,6 +172,15 @@ fn parse_size(text: &str) -> Result<usize> {
     Ok(bytes)
 }
 
+/// Reads NCCL_SOCKET_NTHREADS and NCCL_NSOCKS_PERTHREAD from `4x2`, or `4` for `4x1`.
+pub fn socket_threads(text: &str) -> Result<(usize, usize)> {
+    let (threads, sockets) = text.split_once(['x', 'X']).unwrap_or((text, "1"));
+    let number = |text: &str| text.trim().parse::<usize>().ok();
+    let within = |&(t, s): &(usize, usize)| (1..=16).contains(&t) && (1..=64 / t).contains(&s);
+    let counts = number(threads).zip(number(sockets)).filter(within);
+    counts.context("NCCL takes 1 to 16 threads, and at most 64 sockets in all")
+}
+
 /// Where text for people goes.
 #[derive(Clone, Copy)]
 enum Output {
@@ -182,7 +217,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         let run = |&ranks: &usize| compare::run(&mut site, args, output, ranks);
         let all = counts.iter().map(run).collect::<Result<Vec<_>>>()?;
         let plot = || table::plot(&args.plot, &site.about, &all);
-        let plotted = site.reports().then(plot);
+        let plotted = (site.reports() && args.plot != Path::new("/dev/null")).then(plot);
         let passed = all.iter().all(|one| one.failures.is_empty());
         (passed, ("comparisons", json!(all)), plotted)
     } else {
@@ -194,6 +229,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         let mut report = json!(site.about);
         report["passed"] = passed.into();
         report[results.0] = results.1;
+        if args.compare {
+            report["data"] = args.data.to_string().into();
+        }
         println!("{report:#}");
     }
     if plotted.transpose()?.is_some() {

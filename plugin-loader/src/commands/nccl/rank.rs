@@ -1,6 +1,7 @@
 //! The process that holds NCCL: one rank, or several as threads, doing what the command asks.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Instant;
 
@@ -9,12 +10,13 @@ use plugin_loader::ranks::{self, PARENT};
 use plugin_loader::usage::cpu_time;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::api::{Comm, Element, Nccl, Operation};
 use super::collective::Collective;
 use super::cuda::{Gpu, Stream};
 use super::steps::Step;
+use crate::commands::data::{Corpus, Data, Kind};
 
 unsafe extern "C" {
     static stdout: *mut libc::FILE;
@@ -33,6 +35,8 @@ pub struct Setup {
     pub copies: Vec<PathBuf>,
     /// Whether each rank poses as a host.
     pub posing: bool,
+    /// What the ranks send.
+    pub data: Data,
 }
 
 /// What the command asks of every rank.
@@ -42,6 +46,8 @@ pub enum Request {
     Step(Step),
     /// Answered with a [`Timing`].
     Time(Trial),
+    /// Answered with the free bytes of the GPU and of the host. It makes no communicator.
+    FreeMemory,
     /// Destroy the communicator, answer, and exit.
     Finish,
 }
@@ -91,18 +97,24 @@ pub fn serve(process: &ranks::Rank) -> Result<()> {
     let (gpu, first) = (Gpu::open(setup.local_rank)?, setup.first + process.index());
     let copies = (first..).zip(&setup.copies);
     let copies = copies.map(|(rank, path)| load(&setup, path, rank, gpu));
+    let corpus = match setup.data {
+        Data::Made(Kind::Noise) => None,
+        _ => Some(Arc::new(setup.data.load()?)),
+    };
     let (replies, collected) = channel();
     let mut inboxes = Vec::new();
     for (rank, nccl) in (first..).zip(copies.collect::<Result<Vec<_>>>()?) {
         let (outbox, inbox) = channel();
         inboxes.push(outbox);
-        let replies = replies.clone();
+        let (replies, corpus) = (replies.clone(), corpus.clone());
         std::thread::spawn(move || {
             let line = Line {
                 inbox,
                 replies: replies.clone(),
             };
-            if let Err(error) = Rank::new(nccl, gpu, rank, setup.size, line).and_then(Rank::serve) {
+            if let Err(error) =
+                Rank::new(nccl, gpu, rank, setup.size, line, corpus).and_then(Rank::serve)
+            {
                 let _ = replies.send((rank, Err(error)));
             }
         });
@@ -143,6 +155,19 @@ fn load(setup: &Setup, path: &Path, rank: usize, gpu: Gpu) -> Result<Nccl> {
     Ok(nccl)
 }
 
+/// Pinned memory is not always counted as a process's own, so the whole host is asked.
+fn free_on_host() -> Result<usize> {
+    let text = std::fs::read_to_string("/proc/meminfo")?;
+    let mut words = text
+        .split_whitespace()
+        .skip_while(|&word| word != "MemAvailable:");
+    Ok(words
+        .nth(1)
+        .context("/proc/meminfo lacks MemAvailable")?
+        .parse::<usize>()?
+        << 10)
+}
+
 /// One rank of the job.
 pub struct Rank {
     /// Its copy of NCCL.
@@ -154,12 +179,20 @@ pub struct Rank {
     rank: usize,
     size: usize,
     line: Line,
+    corpus: Option<Arc<Corpus>>,
     /// Counts requests in its upper half, and operations within one in its lower.
     salt: u32,
 }
 
 impl Rank {
-    fn new(nccl: Nccl, gpu: Gpu, rank: usize, size: usize, line: Line) -> Result<Self> {
+    fn new(
+        nccl: Nccl,
+        gpu: Gpu,
+        rank: usize,
+        size: usize,
+        line: Line,
+        corpus: Option<Arc<Corpus>>,
+    ) -> Result<Self> {
         gpu.select()?;
         Ok(Self {
             nccl,
@@ -168,6 +201,7 @@ impl Rank {
             rank,
             size,
             line,
+            corpus,
             salt: 0,
         })
     }
@@ -194,15 +228,20 @@ impl Rank {
     fn answer(&mut self, request: &Request, world: &mut Option<Comm>) -> Result<Value> {
         // Ranks outside a split make fewer operations than the others.
         self.salt = (self.salt | 0xffff).wrapping_add(1);
-        let mut comm = world.take().map_or_else(|| self.communicator(), Ok)?;
-        let value = match request {
+        let mut comm = || world.take().map_or_else(|| self.communicator(), Ok);
+        let (comm, value) = match request {
             Request::Step(step) => {
-                let resets;
-                (comm, resets) = step.run(self, comm)?;
-                resets.into()
+                let comm = comm()?;
+                let (comm, resets) = step.run(self, comm)?;
+                (comm, resets.into())
             }
-            Request::Time(trial) => serde_json::to_value(self.time(&comm, trial)?)?,
-            Request::Finish => return comm.destroy().map(|()| Value::Null),
+            Request::Time(trial) => {
+                let comm = comm()?;
+                let timing = self.time(&comm, trial)?;
+                (comm, serde_json::to_value(timing)?)
+            }
+            Request::FreeMemory => return Ok(json!([self.gpu.free_memory()?, free_on_host()?])),
+            Request::Finish => return comm()?.destroy().map(|()| Value::Null),
         };
         *world = Some(comm);
         Ok(value)
@@ -229,17 +268,14 @@ impl Rank {
         shape: (Operation, Element, usize),
     ) -> Result<Collective> {
         self.salt = self.salt.wrapping_add(1);
-        let collective = Collective::new(comm, stream, shape, self.salt)?;
+        let collective = Collective::new(comm, stream, shape, self.salt, self.corpus.clone())?;
         collective.fill()?;
         Ok(collective)
     }
 
     fn time(&mut self, comm: &Comm, trial: &Trial) -> Result<Timing> {
         let (stream, shape) = (self.stream, (trial.operation, Element::Uint32, trial.bytes));
-        let collective = match trial.check {
-            true => self.prepare(comm, stream, shape)?,
-            false => Collective::new(comm, stream, shape, 0)?,
-        };
+        let collective = self.prepare(comm, stream, shape)?;
         let run = |times| {
             (0..times).try_for_each(|_| collective.launch(comm))?;
             stream.synchronize()

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use super::api::Nccl;
 use super::cuda::Gpu;
-use super::{Args, find_nccl};
+use super::{Args, Data, find_nccl};
 
 /// What was run, for the report.
 #[derive(Serialize)]
@@ -59,6 +59,8 @@ pub struct Site {
     pub timeout: Duration,
     /// Where the ranks' logs are kept.
     pub logs: Option<PathBuf>,
+    /// What the ranks send.
+    pub data: Data,
     scratch: TempDir,
 }
 
@@ -78,6 +80,7 @@ impl Site {
             world,
             timeout,
             logs: args.logs.clone(),
+            data: args.data.clone(),
             scratch: tempfile::tempdir().context("cannot make a temporary directory")?,
         };
         site.set_timeout(timeout);

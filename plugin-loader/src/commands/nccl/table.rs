@@ -19,10 +19,23 @@ pub struct Comparison {
     pub ranks: usize,
     /// The transport that NCCL chose without a plugin.
     pub built_in: String,
+    /// What each contender took in making its communicator and connections.
+    pub memory: Vec<Memory>,
     /// By operation, then size.
     pub rows: Vec<Row>,
     /// Why contenders dropped out.
     pub failures: Vec<String>,
+}
+
+/// By how much free memory fell, for each rank. Other programs disturb it.
+#[derive(Serialize)]
+pub struct Memory {
+    /// The contender.
+    pub name: String,
+    /// On the GPU.
+    pub gpu_bytes: usize,
+    /// On the host, pinned or not.
+    pub host_bytes: usize,
 }
 
 /// The figures for one operation and size. Contenders that have dropped out have none.
@@ -152,6 +165,23 @@ fn title(operation: Operation) -> &'static str {
 }
 
 impl Comparison {
+    /// The memory that each contender took.
+    pub fn memory_line(&self) -> String {
+        let each = self.memory.iter();
+        let each = each.map(|m| {
+            format!(
+                "{} + {} ({})",
+                m.gpu_bytes >> 20,
+                m.host_bytes >> 20,
+                m.name
+            )
+        });
+        format!(
+            "MiB of GPU + host memory for a rank: {}",
+            each.collect::<Vec<_>>().join(", ")
+        )
+    }
+
     /// What stands above an operation's rows. `plugins` names the plugin, then its variants.
     pub fn heading(&self, operation: Operation, plugins: &[&str]) -> String {
         let (mut legend, mut columns) = (String::new(), String::new());
@@ -165,7 +195,7 @@ impl Comparison {
             title(operation),
             self.ranks,
             self.built_in,
-            plugin = plugins[0],
+            plugin = plugins.first().unwrap_or(&"-"),
         )
     }
 
