@@ -50,6 +50,8 @@ mod sys;
 pub mod transport;
 mod tuner;
 
+/// The system's allocator, for crates that name it as their `#[global_allocator]`. None needs to.
+pub use std::alloc::System as Allocator;
+
 pub use error::{Error, ErrorKind, Result};
 pub use plugin::{Finding, Plugin, Rustnet};
-pub use sys::heap::Allocator;

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::sync::{Arc, OnceLock, Weak};
 
-use crate::sys::{Fd, heap};
+use crate::sys::Fd;
 use crate::transport::{Memory, Registration, Transport};
 use crate::{Error, ErrorKind, Result};
 
@@ -31,7 +31,6 @@ impl Region {
         fabric: Option<&Arc<dyn Transport>>,
         devices: &[usize],
     ) -> Result<Arc<Self>> {
-        heap::afford_registration()?;
         let count = fabric.map_or(0, |fabric| fabric.devices().len());
         let mut registrations: Box<[Slot]> = (0..count).map(|_| Slot::new()).collect();
         if let Some(fabric) = fabric.filter(|_| memory.len > 0) {

@@ -42,8 +42,6 @@ pub enum Order {
         sends: bool,
         receives: bool,
     },
-    /// Registers memory with a comm until that fails.
-    RegisterAll(usize),
     /// Closes a comm, as an abort would.
     Close(usize),
     /// Closes every comm and communicator.
@@ -55,8 +53,6 @@ pub enum Order {
     },
     /// Limits the address space to so many more bytes.
     LimitMemory(u64),
-    /// Allows no more data, and takes all that `malloc` still has.
-    ExhaustMemory,
     /// Gives back descriptors and memory.
     Relent,
     Report,
@@ -188,12 +184,6 @@ impl Agent {
                 return Ok(None);
             }
             Order::Post { sends, receives } => (self.sends, self.receives) = (sends, receives),
-            Order::RegisterAll(comm) => {
-                let slot = &mut self.slots[comm];
-                if let Stage::Open(stream) = &slot.stage {
-                    slot.progress.error = Some(stream.register_all().to_string());
-                }
-            }
             Order::Close(comm) => self.slots[comm] = Slot::new(Stage::Closed),
             Order::Finalize => {
                 self.slots.clear();
@@ -212,15 +202,7 @@ impl Agent {
                 let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
                 limit(libc::RLIMIT_AS as _, pages * page + more)?;
             }
-            Order::ExhaustMemory => {
-                limit(libc::RLIMIT_DATA as _, 1 << 20)?;
-                for size in [1 << 20, 1 << 12].into_iter().chain((1..=1024).rev()) {
-                    // SAFETY: the blocks are never used.
-                    while !std::hint::black_box(unsafe { libc::malloc(size) }).is_null() {}
-                }
-            }
             Order::Relent => {
-                limit(libc::RLIMIT_DATA as _, u64::MAX)?;
                 self.hoard.clear();
                 limit(libc::RLIMIT_AS as _, u64::MAX)?;
             }

@@ -105,7 +105,7 @@ fn without_memory_new_comms_fail_and_old_ones_live_on() -> Result<()> {
     })
 }
 
-/// Two ranks with not a byte left on either heap, and `comms` that have carried nothing yet, each
+/// Two ranks with 6 MiB of address space left each, and `comms` that have carried nothing yet, each
 /// from the given rank.
 fn starved(ranks: Launch, comms: &[(usize, Sizes)]) -> Result<(Job, Vec<(Comm, Comm)>)> {
     // One arena, so that no thread keeps free memory of its own.
@@ -122,21 +122,21 @@ fn starved(ranks: Launch, comms: &[(usize, Sizes)]) -> Result<(Job, Vec<(Comm, C
         let open = |&(from, to): &(Comm, Comm)| job.comm(from).open && job.comm(to).open;
         Ok(pairs.iter().all(open))
     })?;
-    job.order_all(|| Order::ExhaustMemory)?;
+    job.order_all(|| Order::LimitMemory(6 << 20))?;
     Ok((job, pairs))
 }
 
-const NO_MEMORY: [&str; 3] = ["ncclSystemError", "free some", "`ulimit -d` (1 MiB)"];
+const NO_MEMORY: [&str; 3] = ["ncclSystemError", "free some", "ulimit -v"];
 
 #[test]
-fn comms_start_their_traffic_and_recover_with_no_memory_at_all() -> Result<()> {
+fn comms_start_their_traffic_and_recover_with_little_memory() -> Result<()> {
     run(Layout::Rails, |site| {
         let (mut job, _) = starved(
             site.ranks(2),
             &[(0, Sizes::Mixed), (1, Sizes::Eager), (1, Sizes::Large)],
         )?;
         job.resume()?;
-        mentions(&job.warnings(0).join("\n"), &["more slowly", "ulimit -d"])?;
+        mentions(&job.warnings(0).join("\n"), &["more slowly", "ulimit -v"])?;
         site.reset("a", "")?;
         job.flows()?;
         job.drain()
@@ -155,17 +155,13 @@ fn without_memory_only_what_keeps_growing_fails() -> Result<()> {
         let failed = |job: &Job| pairs.iter().find(|pair| job.comm(pair.0).error.is_some());
         job.until("a failure", |job| Ok(failed(job).is_some()))?;
         let &(sender, receiver) = failed(&job).context("no failure")?;
-        mentions(&job.failure(sender)?, &["host-b", "ulimit -d"])?;
+        mentions(&job.failure(sender)?, &["host-b", "ulimit -v"])?;
         pairs[2..].iter().for_each(|pair| job.excuse(pair.0));
         job.resume()?;
         mentions(&job.failure(receiver)?, &NO_MEMORY)?;
 
         // A new connection makes do with small buffers.
         site.reset("a", "")?;
-        job.flows()?;
-
-        job.order(0, Order::RegisterAll(1))?;
-        mentions(&job.failure((0, 1))?, &NO_MEMORY)?;
         job.flows()?;
         job.drain()
     })

@@ -18,6 +18,3 @@ mod limits;
 mod paths;
 mod resets;
 mod strangers;
-
-// Its allocator lets a rank report even after `ExhaustMemory`. The plugin has a reserve of its own.
-use rustnet as _;

@@ -83,16 +83,6 @@ impl Stream {
         })
     }
 
-    /// Registers its buffer again and again, and returns the error that ends that.
-    pub fn register_all(&self) -> anyhow::Error {
-        loop {
-            match self.end.comm().register(&self.buffer) {
-                Ok(region) => std::mem::forget(region),
-                Err(error) => return error,
-            }
-        }
-    }
-
     pub fn sends(&self) -> bool {
         matches!(self.end, End::Send(_))
     }

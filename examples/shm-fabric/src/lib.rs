@@ -32,9 +32,6 @@ impl Plugin for Shm {
 
 rustnet::export_plugin!(Shm);
 
-#[global_allocator]
-static ALLOCATOR: rustnet::Allocator = rustnet::Allocator;
-
 struct Fabric {
     devices: [Device; 1],
     capacity: usize,
