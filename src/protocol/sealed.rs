@@ -7,7 +7,7 @@ use std::io::{IoSlice, IoSliceMut, Read};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
-use ring::aead::{self, Aad, BoundKey, Nonce, NonceSequence, OpeningKey, SealingKey, UnboundKey};
+use ring::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
 use ring::error::Unspecified;
 use snow::HandshakeState;
 
@@ -26,12 +26,15 @@ const MAX_RECORD: usize = LENGTH + u16::MAX as usize;
 /// Records for one system call. More would push the first out of the cache.
 const BATCH: usize = 4;
 const SMALLEST: usize = 4096;
+/// Records under one key: 4 GiB at most. TLS 1.3 allows AES-GCM 2^24.5 records of 16 KiB, which
+/// is 90 times as much (RFC 8446, 5.5).
+const RECORDS_PER_KEY: u64 = 1 << 16;
 
 pub struct Sealed {
     link: Box<dyn Link>,
-    sealing: SealingKey<Counter>,
+    sealing: Cipher,
     /// `None` once a record has failed its check.
-    opening: Option<OpeningKey<Counter>>,
+    opening: Option<Cipher>,
     outgoing: Vec<u8>,
     unsent: Range<usize>,
     incoming: Vec<u8>,
@@ -40,21 +43,58 @@ pub struct Sealed {
     unopened: Range<usize>,
 }
 
-/// Noise's nonces for AES-GCM: 32 zero bits, then the message's number. The last is never used.
-struct Counter(u64);
+/// One direction's key, and the number of its next record. Both ends count the records, so both
+/// change the key at the same one without a word.
+struct Cipher {
+    key: LessSafeKey,
+    number: u64,
+}
 
-impl NonceSequence for Counter {
-    fn advance(&mut self) -> Result<Nonce, Unspecified> {
-        let mut nonce = [0; aead::NONCE_LEN];
-        nonce[4..].copy_from_slice(&self.0.to_be_bytes());
-        self.0 = self.0.checked_add(1).ok_or(Unspecified)?;
-        Ok(Nonce::assume_unique_for_key(nonce))
+impl Cipher {
+    fn new(key: [u8; 32]) -> Self {
+        let key = UnboundKey::new(&aead::AES_256_GCM, &key).expect("the key has 256 bits");
+        Self {
+            key: LessSafeKey::new(key),
+            number: 0,
+        }
+    }
+
+    /// The key and the nonce of the next record. The last nonce is kept for [`Self::rekey`].
+    fn next(&mut self) -> Result<(&LessSafeKey, Nonce), Unspecified> {
+        let number = self.number;
+        if number > 0 && number.is_multiple_of(RECORDS_PER_KEY) {
+            self.rekey()?;
+        }
+        self.number = number.checked_add(1).ok_or(Unspecified)?;
+        Ok((&self.key, nonce(number)))
+    }
+
+    /// Noise's `Rekey`: the new key is zeros encrypted with the old one. The count goes on.
+    #[cold]
+    fn rekey(&mut self) -> Result<(), Unspecified> {
+        let mut key = [0; 32];
+        let _tag =
+            (self.key).seal_in_place_separate_tag(nonce(u64::MAX), Aad::empty(), &mut key)?;
+        self.key = Self::new(key).key;
+        Ok(())
+    }
+
+    fn seal(&mut self, plain: &mut [u8]) -> Result<aead::Tag, Unspecified> {
+        let (key, nonce) = self.next()?;
+        key.seal_in_place_separate_tag(nonce, Aad::empty(), plain)
+    }
+
+    fn open<'a>(&mut self, record: &'a mut [u8]) -> Result<&'a mut [u8], Unspecified> {
+        let (key, nonce) = self.next()?;
+        key.open_in_place(nonce, Aad::empty(), record)
     }
 }
 
-fn bind<K: BoundKey<Counter>>(key: [u8; 32]) -> K {
-    let key = UnboundKey::new(&aead::AES_256_GCM, &key).expect("the key has 256 bits");
-    K::new(key, Counter(0))
+/// Noise's nonce for AES-GCM: 32 zero bits, then the number.
+fn nonce(number: u64) -> Nonce {
+    let mut nonce = [0; aead::NONCE_LEN];
+    nonce[4..].copy_from_slice(&number.to_be_bytes());
+    Nonce::assume_unique_for_key(nonce)
 }
 
 fn encode(len: u16) -> [u8; LENGTH] {
@@ -78,8 +118,8 @@ impl Sealed {
         };
         Self {
             link,
-            sealing: bind(ours),
-            opening: Some(bind(theirs)),
+            sealing: Cipher::new(ours),
+            opening: Some(Cipher::new(theirs)),
             outgoing: Vec::new(),
             unsent: 0..0,
             incoming: Vec::new(),
@@ -101,7 +141,7 @@ impl Sealed {
                 }
                 needed += usize::from(len);
                 if let Some(record) = rest.get_mut(..needed - LENGTH) {
-                    let Ok(plain) = key.open_in_place(Aad::empty(), record) else {
+                    let Ok(plain) = key.open(record) else {
                         self.opening = None;
                         return Err(forged());
                     };
@@ -175,7 +215,7 @@ impl Link for Sealed {
                 part = next;
                 filled += part.read(&mut plain[filled..])?;
             }
-            let sealed = self.sealing.seal_in_place_separate_tag(Aad::empty(), plain);
+            let sealed = self.sealing.seal(plain);
             let sealed = sealed.map_err(|_| Error::remote("the connection's key is used up"))?;
             tag.copy_from_slice(sealed.as_ref());
         }
@@ -298,6 +338,43 @@ mod tests {
                 let count = ours.recv(&mut [IoSliceMut::new(&mut heard)]).unwrap();
                 assert!(heard[..count] == stream);
             }
+        }
+    }
+
+    #[test]
+    fn each_direction_changes_its_key_where_snow_does() {
+        let (mut ours, pipe, mut theirs) = pair(true);
+        for round in 1..=3 {
+            // The counts skip to just before the change, to keep the test short.
+            let start = round * RECORDS_PER_KEY - 2;
+            ours.sealing.number = start;
+            theirs.set_receiving_nonce(start);
+            for _ in 0..4 {
+                assert_eq!(ours.send(&[IoSlice::new(b"ping")]).unwrap(), 4);
+                while !ours.flush().unwrap() {}
+            }
+            let (said, mut plain) = (pipe.said(), [0; 4 + TAG]);
+            let records: Vec<_> = said.chunks(LENGTH + 4 + TAG).collect();
+            assert_eq!(records.len(), 4);
+            for (index, record) in records.into_iter().enumerate() {
+                if index == 2 {
+                    assert!(theirs.read_message(&record[LENGTH..], &mut plain).is_err());
+                    theirs.rekey_incoming();
+                }
+                theirs.read_message(&record[LENGTH..], &mut plain).unwrap();
+                assert_eq!(&plain[..4], b"ping");
+            }
+        }
+
+        // `snow` cannot skip when it sends.
+        for number in 0..2 * RECORDS_PER_KEY + 2 {
+            if number > 0 && number % RECORDS_PER_KEY == 0 {
+                theirs.rekey_outgoing();
+            }
+            pipe.feed(&record(&mut theirs, &[number as u8]));
+            let mut byte = [0];
+            assert_eq!(ours.recv(&mut [IoSliceMut::new(&mut byte)]).unwrap(), 1);
+            assert_eq!(byte, [number as u8]);
         }
     }
 
