@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use tracing::dispatcher::DefaultGuard;
 use tracing::field::Field;
-use tracing::subscriber::NoSubscriber;
+use tracing::level_filters::LevelFilter;
 use tracing::{Dispatch, Metadata, Subscriber, span};
 
 use super::{Event, Labels};
@@ -30,17 +30,25 @@ pub struct Log {
     dispatch: Dispatch,
 }
 
+/// While it knows of one dispatcher only, `tracing` asks the current thread's whether a call site
+/// is wanted, and remembers a no from a thread that has none. So this one comes first and stays.
+/// It wants no level, so that no thread reaches a call site until there is a second.
+static FIRST: LazyLock<Dispatch> = LazyLock::new(|| {
+    Dispatch::new(Lines {
+        labels: String::new(),
+        sink: Box::new(|_, _| {}),
+        level: LevelFilter::OFF,
+    })
+});
+
 impl Log {
     /// A log that gives each line, free of control characters, to `sink`. Warnings carry `labels`.
     pub fn new(labels: &Labels, sink: impl Fn(Level, &str) + Send + Sync + 'static) -> Self {
-        // While it knows of one dispatcher only, `tracing` asks the current thread's whether a
-        // call site is wanted, and remembers a no from a thread that has none.
-        static SECOND: LazyLock<Dispatch> = LazyLock::new(|| Dispatch::new(NoSubscriber::new()));
-        LazyLock::force(&SECOND);
-
+        LazyLock::force(&FIRST);
         let lines = Arc::new(Lines {
             labels: labels.to_string(),
             sink: Box::new(sink),
+            level: LevelFilter::TRACE,
         });
         Self {
             dispatch: Dispatch::new(Arc::clone(&lines)),
@@ -83,6 +91,7 @@ type Sink = Box<dyn Fn(Level, &str) + Send + Sync>;
 struct Lines {
     labels: String,
     sink: Sink,
+    level: LevelFilter,
 }
 
 impl Lines {
@@ -97,6 +106,10 @@ impl Lines {
 impl Subscriber for Lines {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         metadata.is_event()
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(self.level)
     }
 
     fn event(&self, event: &tracing::Event<'_>) {
@@ -135,6 +148,23 @@ mod tests {
 
     use super::*;
     use crate::settings::Environment;
+
+    /// Only a new process has had no log yet, so the test runs itself again, alone.
+    #[test]
+    fn no_call_site_is_reached_while_tracing_would_ask_the_wrong_thread() {
+        const ALONE: &str = "LOG_TEST_ALONE";
+        if std::env::var_os(ALONE).is_none() {
+            let name = std::thread::current().name().unwrap().to_owned();
+            let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+            let output = again.args(["--exact", &name]).env(ALONE, "1").output();
+            let said = String::from_utf8(output.unwrap().stdout).unwrap();
+            return assert!(said.contains(" 1 passed"), "{said}");
+        }
+        LazyLock::force(&FIRST);
+        assert_eq!(LevelFilter::current(), LevelFilter::OFF);
+        let _log = Log::silent();
+        assert_eq!(LevelFilter::current(), LevelFilter::TRACE);
+    }
 
     #[test]
     fn tracing_events_arrive_escaped_and_labelled_only_inside_the_guard() {
