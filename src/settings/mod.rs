@@ -3,6 +3,7 @@
 mod environment;
 mod name_list;
 mod table;
+mod tuning;
 
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
@@ -12,6 +13,7 @@ pub use environment::{Environment, Source};
 pub use name_list::{NameEntry, NameList};
 #[doc(hidden)]
 pub use table::{SETTINGS, Setting};
+pub(crate) use tuning::Tuning;
 
 use crate::Result;
 use crate::memory::cuda::CopyContext;
@@ -39,7 +41,7 @@ pub struct Settings {
     /// Whether NCCL's choice of protocol and channels is steered.
     pub tuner: bool,
     /// How it is steered.
-    pub(crate) tuning: crate::tuner::Policy,
+    pub(crate) tuning: Tuning,
     /// For how long GIN's collective calls wait for a rank that is late.
     pub gin_timeout: Duration,
     /// The CUDA context in which GIN copies to and from the GPU.

@@ -5,7 +5,7 @@
 //! already agreed between the ranks. It must never follow from this host's devices, transport or
 //! cores: a peer's may differ.
 
-use crate::settings::Settings;
+use crate::settings::{Settings, Tuning};
 
 /// With any of these the user has chosen the channels.
 const CHANNEL_SETTINGS: [&str; 7] = [
@@ -24,41 +24,25 @@ const FEW_CHANNELS: usize = 4;
 /// Up to this size an all-reduce costs what its messages do, and a tree sends the fewest.
 const TREE_BYTES: usize = 2 << 10;
 
-/// The sizes at which the choices change.
+/// The choices that follow from the sizes in force.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Policy {
-    /// LL saves a wait for the GPU at each hop and doubles the bytes, so it wins up to this many
-    /// bytes a hop.
-    pub ll_bytes: usize,
-    /// Each channel costs a message a hop, so it should carry this many bytes. 0 leaves the
-    /// channels to NCCL.
-    pub channel_bytes: usize,
-}
-
-impl Default for Policy {
-    fn default() -> Self {
-        Self {
-            ll_bytes: 16 << 10,
-            channel_bytes: 1 << 20,
-        }
-    }
-}
+pub struct Policy(Tuning);
 
 impl Policy {
     /// What `settings` ask for, less what the user has chosen in NCCL's own. `NCCL_PROTO` and
     /// `NCCL_ALGO` need no reading: what they rule out is missing from the cost table.
     pub(crate) fn in_force(settings: &Settings) -> Option<Self> {
-        let mut policy = settings.tuner.then_some(settings.tuning)?;
+        let mut sizes = settings.tuner.then_some(settings.tuning)?;
         let is_set = |name: &&str| settings.env.text(name).is_some();
         if CHANNEL_SETTINGS.iter().any(is_set) {
-            policy.channel_bytes = 0;
+            sizes.channel_bytes = 0;
         }
-        Some(policy)
+        Some(Self(sizes))
     }
 
     /// Whether a hop of `bytes` should use LL, or else Simple.
     pub(crate) fn wants_ll(self, bytes: usize) -> bool {
-        bytes <= self.ll_bytes
+        bytes <= self.0.ll_bytes
     }
 
     /// Whether a collective of `bytes` should use a tree, if it has one.
@@ -68,15 +52,15 @@ impl Policy {
 
     /// How many channels a collective of `bytes` should use, if that is not left to NCCL.
     pub(crate) fn channels(self, bytes: usize) -> Option<usize> {
-        let filled = bytes.checked_div(self.channel_bytes)?.max(1);
+        let filled = bytes.checked_div(self.0.channel_bytes)?.max(1);
         (filled <= FEW_CHANNELS).then_some(filled)
     }
 }
 
 /// The policy in force, as the settings that would give it. Peers compare theirs.
 pub fn describe(settings: &Settings) -> String {
-    Policy::in_force(settings).map_or("RUSTNET_TUNER=off".into(), |policy| {
-        let (ll, channel) = (policy.ll_bytes, policy.channel_bytes);
+    Policy::in_force(settings).map_or("RUSTNET_TUNER=off".into(), |Policy(sizes)| {
+        let (ll, channel) = (sizes.ll_bytes, sizes.channel_bytes);
         format!("RUSTNET_TUNER_LL={ll} RUSTNET_TUNER_CHANNEL={channel}")
     })
 }
