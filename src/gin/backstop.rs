@@ -2,15 +2,12 @@
 //!
 //! NCCL's spinning thread is quicker, since it needs no waking, so this one keeps out of its way.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
-use std::thread;
+use std::sync::{PoisonError, TryLockError};
 use std::time::{Duration, Instant};
-
-use crossbeam_utils::sync::Parker;
 
 use super::engine::{Engine, Pace, STUCK};
 use crate::events::{Event, Log};
+use crate::sys::sync::{AtomicBool, Mutex, MutexGuard, Ordering, Parker, sleep};
 use crate::{Error, ErrorKind};
 
 /// How soon it notices that NCCL has stopped calling.
@@ -55,7 +52,7 @@ impl Shared {
             // Asleep rather than parked, so that a completion costs its caller no system call.
             if self.polled.swap(false, Ordering::Relaxed) {
                 last_round = Some(Instant::now());
-                thread::sleep(STAND_BY);
+                sleep(STAND_BY);
                 continue;
             }
             let Some(mut engine) = self.try_lock() else {
@@ -65,7 +62,7 @@ impl Shared {
                                 RUSTNET_GIN_CONTEXT=private cures that";
                     log.emit(Event::GinStuck { text });
                 }
-                thread::sleep(STAND_BY);
+                sleep(STAND_BY);
                 continue;
             };
             // The engine keeps the error for the next caller.

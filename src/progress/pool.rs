@@ -1,7 +1,7 @@
 //! Workers that move the bytes of lanes, on cores that nothing else needs.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -10,7 +10,7 @@ use crate::protocol::lane::Step;
 use crate::session::{Lane, Place};
 use crate::settings::Settings;
 use crate::sys::cpu::Cores;
-use crate::sys::{self, Interest, Poller, lock};
+use crate::sys::{self, Interest, Mailbox, Poller, lock};
 use crate::transport::Link;
 
 /// Each rank keeps this many cores busy: NCCL's proxy, and the thread that waits for the GPU.
@@ -127,22 +127,18 @@ enum Mail {
 pub struct Worker {
     poller: Poller,
     load: Mutex<Load>,
-    mail: Mutex<Vec<Mail>>,
-    has_mail: AtomicBool,
-    asleep: AtomicBool,
+    mail: Mailbox<Mail>,
     /// A hint: the address of the lane that it is moving, or 0.
     serving: AtomicUsize,
 }
 
 impl Worker {
     fn start() -> Option<(Arc<Self>, JoinHandle<()>)> {
-        let (load, mail, has_mail, asleep, serving) = Default::default();
+        let (load, mail, serving) = Default::default();
         let worker = Arc::new(Self {
             poller: Poller::new().ok()?,
             load,
             mail,
-            has_mail,
-            asleep,
             serving,
         });
         let own = Arc::clone(&worker);
@@ -185,12 +181,7 @@ impl Worker {
     }
 
     fn post(&self, mail: Mail) {
-        lock(&self.mail).push(mail);
-        // Sequentially consistent, with its mirror in `run`: one of the two sees the other's store.
-        self.has_mail.store(true, Ordering::SeqCst);
-        if self.asleep.load(Ordering::SeqCst) && self.asleep.swap(false, Ordering::SeqCst) {
-            self.poller.wake();
-        }
+        self.mail.post(mail, || self.poller.wake());
     }
 
     fn run(&self) {
@@ -203,10 +194,7 @@ impl Worker {
             }
         };
         loop {
-            if self.has_mail.load(Ordering::Relaxed) && self.has_mail.swap(false, Ordering::SeqCst)
-            {
-                mail.append(&mut lock(&self.mail));
-            }
+            self.mail.collect(&mut mail);
             for letter in mail.drain(..) {
                 match letter {
                     Mail::Adopt(token, lane) => {
@@ -232,9 +220,8 @@ impl Worker {
             } else if last_work.elapsed() < SPIN {
                 // Costs little on a core of its own, and gives way on one that is not.
                 std::thread::yield_now();
-            } else {
-                self.asleep.store(true, Ordering::SeqCst);
-                timeout = timeout.filter(|_| self.has_mail.load(Ordering::SeqCst));
+            } else if self.mail.may_sleep() {
+                timeout = None;
             }
             self.poller.wait(timeout, |token| {
                 lanes
@@ -242,9 +229,6 @@ impl Worker {
                     .into_iter()
                     .for_each(|lane| activate(&mut active, lane))
             });
-            if self.asleep.load(Ordering::Relaxed) {
-                self.asleep.store(false, Ordering::Relaxed);
-            }
         }
     }
 }

@@ -1,9 +1,9 @@
 //! Locks that outlive a panic, and one that spinning threads can share.
 
-use std::hint::spin_loop;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{PoisonError, TryLockError};
 use std::time::Instant;
+
+use super::sync::{AtomicU32, Mutex, MutexGuard, Ordering::Relaxed, SPINS, spin_loop, yield_now};
 
 /// Locks `mutex` even if a panic, which is reported where it is caught, poisoned it.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -19,9 +19,6 @@ pub struct Lock<T> {
 }
 
 impl<T> Lock<T> {
-    /// Some tens of microseconds.
-    const SPINS: u32 = 1000;
-
     pub fn new(value: T) -> Self {
         Self {
             mutex: Mutex::new(value),
@@ -42,7 +39,7 @@ impl<T> Lock<T> {
         self.waiting.fetch_add(1, Relaxed);
         let guard = loop {
             match self.try_lock() {
-                None if Instant::now() < deadline => std::thread::yield_now(),
+                None if Instant::now() < deadline => yield_now(),
                 guard => break guard,
             }
         };
@@ -63,11 +60,11 @@ impl<T> Lock<T> {
 
     #[cold]
     fn queue(&self) -> MutexGuard<'_, T> {
-        (0..Self::SPINS / 20)
+        (0..SPINS.div_ceil(20))
             .take_while(|_| self.waiting.load(Relaxed) > 0)
             .for_each(|_| spin_loop());
         self.waiting.fetch_add(1, Relaxed);
-        let spun = (0..Self::SPINS).find_map(|_| {
+        let spun = (0..SPINS).find_map(|_| {
             spin_loop();
             self.try_lock()
         });

@@ -4,7 +4,9 @@ pub mod cpu;
 mod fd;
 pub mod heap;
 mod lock;
+mod mailbox;
 mod poller;
+pub mod sync;
 
 use std::io;
 use std::sync::{Arc, Barrier};
@@ -12,6 +14,7 @@ use std::thread::JoinHandle;
 
 pub use fd::Fd;
 pub use lock::{Lock, lock};
+pub use mailbox::Mailbox;
 pub use poller::{Interest, Poller};
 use ring::rand::{SecureRandom, SystemRandom};
 
