@@ -49,13 +49,11 @@ test-gpu: build
 
 # The tests that need real verbs, in an emulated guest. ONLY=WORD picks some. They use the wheel's
 # build, as optimised code more than halves their time. PROFILE=dev takes the other tests' build.
-# Status 125 says that the guest itself stopped, which is no verdict, so it gets a second boot.
 test-rdma:
 	@scripts/setup build nccl package
-	run() { SOFT_ROCE_TIMEOUT=$${SOFT_ROCE_TIMEOUT:-2400} $(RDMA_TESTS) \
+	SOFT_ROCE_TIMEOUT=$${SOFT_ROCE_TIMEOUT:-2400} $(RDMA_TESTS) \
 		--config 'target."cfg(all())".runner = ["$(CURDIR)/scripts/with-soft-roce"]' \
-		-- --test-threads=1 $(ONLY); }; \
-	run || { [ $$? = 125 ] && run; }
+		-- --test-threads=1 $(ONLY)
 
 optimised-tests:
 	$(RDMA_TESTS) --no-run
