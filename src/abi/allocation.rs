@@ -189,10 +189,8 @@ fn steady_traffic_allocates_nothing() {
         let mut receiver = Side::new(End::Recv(receiver));
         // Queues grow until they have seen their peak, and when that comes is up to the scheduler.
         let counts = (0..40).map(|_| allocations_in(|| exchange(&mut sender, &mut receiver)));
-        let counts: Vec<_> = counts.take_while(|&count| count > 0).collect();
-        assert!(
-            counts.len() < 40,
-            "with {cores} cores it never stops allocating: {counts:?}"
-        );
+        let counts: Vec<_> = counts.collect();
+        let late = counts[20..].iter().filter(|&&count| count > 0).count();
+        assert!(late <= 4, "with {cores} cores it goes on: {counts:?}");
     }
 }

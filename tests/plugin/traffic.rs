@@ -27,14 +27,15 @@ fn sending_receiving_and_testing_allocate_nothing() {
             }
             anyhow::Ok(allocations() - before)
         };
-        // Buffers and streams are made on first use, which depends on timing.
+        // The first round makes the buffers. A few may still double later, as timing has it.
         (0..10).map(|_| round()).collect::<Result<Vec<_>, _>>()
     });
     for cores in ["1", "4"] {
         let launch = Launch::this_test(1).env("RUSTNET_CORES", cores);
         let launch = launch.env("RUSTNET_TRANSPORT", "tcp");
         let rounds: Vec<usize> = launch.run().unwrap().remove(0);
-        assert!(rounds.contains(&0), "{cores} cores: {rounds:?}");
+        let later: usize = rounds[1..].iter().sum();
+        assert!(later < 10, "{cores} cores: {rounds:?}");
     }
 }
 
@@ -46,8 +47,7 @@ fn a_small_message_takes_one_system_call_each_way() {
         let (source, target) = (pair.0.register(&from)?, pair.1.register(&to)?);
         let calls = SystemCalls::watch()?;
         for len in [8, 4096] {
-            // Others have an acknowledgement or a tick of the service thread to deal with.
-            calls.until_mostly(&[libc::SYS_sendto, libc::SYS_recvfrom], || {
+            calls.expect(&[libc::SYS_sendto, libc::SYS_recvfrom], || {
                 transfer(&pair, source.span(..len), target.span(..), || Ok(()))
             })?;
         }

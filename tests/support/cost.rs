@@ -1,11 +1,12 @@
 //! What a piece of work costs the calling thread: allocations and system calls, in any library.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ffi::{c_long, c_void};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::{io, mem, thread};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -86,26 +87,30 @@ impl SystemCalls {
         Ok(Self(calls))
     }
 
-    /// Repeats `work` until most runs of a batch allocate nothing and make just the `expected` calls.
-    pub fn until_mostly(&self, expected: &[c_long], work: impl Fn() -> Result<()>) -> Result<()> {
-        let cost = |_| {
+    /// Checks that nine runs of `work` in ten allocate nothing and make just the `expected` calls.
+    /// The rest may grow a buffer or carry an acknowledgement.
+    pub fn expect(&self, expected: &[c_long], work: impl Fn() -> Result<()>) -> Result<()> {
+        const RUNS: usize = 200;
+        (0..RUNS).try_for_each(|_| work())?;
+        let (mut costs, mut contended) = (BTreeMap::<_, usize>::new(), 0);
+        for _ in 0..RUNS {
             self.take();
             let before = allocations();
-            work().map(|()| (allocations() - before, self.take()))
-        };
-        let mut batch = Vec::new();
-        for _ in 0..100 {
-            batch = (0..10).map(cost).collect::<Result<_>>()?;
-            if batch
-                .iter()
-                .filter(|(count, calls)| *count == 0 && calls == expected)
-                .count()
-                > 5
-            {
-                return Ok(());
-            }
+            work()?;
+            let (count, mut calls) = (allocations() - before, self.take());
+            contended += usize::from(calls.contains(&libc::SYS_futex));
+            calls.retain(|call| *call != libc::SYS_futex);
+            *costs.entry((count, calls)).or_default() += 1;
         }
-        bail!("allocations and system calls: {batch:?}")
+        let clean = costs.get(&(0, expected.to_vec())).unwrap_or(&0);
+        ensure!(
+            *clean >= RUNS * 9 / 10,
+            "runs by their allocations and system calls: {costs:?}"
+        );
+        // How often the service thread meets this one at a lock is up to the scheduler, and being
+        // watched makes it common. Handing work to another thread would show in every run.
+        ensure!(contended < RUNS, "every run used a futex");
+        Ok(())
     }
 
     /// The numbers of the calls since the last time, less the sleeps of the loader's polling and

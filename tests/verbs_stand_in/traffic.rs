@@ -15,10 +15,9 @@ fn messages_need_no_allocation_and_no_system_call() -> Result<()> {
         let pair = start()?.pair(1, 2)?;
         let (from, to) = (Buffer::new(1 << 20)?, Buffer::new(1 << 20)?);
         let (source, target) = (pair.0.register(&from)?, pair.1.register(&to)?);
-        // Buffers are made on first use, and the service thread's tick can contend for a lock.
         let calls = SystemCalls::watch()?;
         for len in [0, 8, 4096, 65536, 200_000, 1 << 20] {
-            calls.until_mostly(&[], || {
+            calls.expect(&[], || {
                 transfer(&pair, source.span(..len), target.span(..), || Ok(()))
             })?;
         }
