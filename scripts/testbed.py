@@ -240,6 +240,7 @@ class Testbed(contextlib.ExitStack):
         shared = {
             **os.environ,
             "NCCL_SOCKET_IFNAME": "rail",
+            "GLOO_SOCKET_IFNAME": "rail0",
             "NCCL_SOCKET_FAMILY": "AF_INET",
             "NCCL_IB_DISABLE": "1",
             "RUSTNET_TRANSPORT": "tcp",

@@ -18,7 +18,7 @@ from torch.nn import functional
 HEAD = 64
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Layers, width, hidden width, sequences in a batch, and their length.
-SHAPES = {"90M": (12, 768, 2240, 16, 512), "tiny": (2, 64, 128, 2, 32)}
+SHAPES = {"90M": (12, 768, 2240, 8, 512), "tiny": (2, 64, 128, 2, 32)}
 
 
 def make_repeatable() -> None:
@@ -157,7 +157,7 @@ def main() -> None:
     )
     parser.add_argument("state", type=Path, help="the weights; made if missing")
     parser.add_argument("--model", choices=SHAPES, default="90M")
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--dump", type=Path, metavar="DIRECTORY")
     args = parser.parse_args()
     make_repeatable()

@@ -151,7 +151,9 @@ def main() -> None:
     rank = Rank(sys.argv[1], sys.argv[2:] == ["--resets"])
     for line in sys.stdin:
         method, *arguments = json.loads(line)
-        print(json.dumps(getattr(rank, method)(*arguments)), file=answers)
+        answer = getattr(rank, method)(*arguments)
+        torch.cuda.empty_cache()  # The other contenders share this GPU.
+        print(json.dumps(answer), file=answers)
 
 
 if __name__ == "__main__":

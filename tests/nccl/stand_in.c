@@ -33,8 +33,16 @@ typedef struct {
 } Comm;
 
 static int destroyed;
-/* GPU memory: each communicator takes one buffer. */
-static _Atomic size_t taken;
+
+/* Each communicator takes one buffer of GPU memory, kept as a byte for each MiB in a file of all ranks. */
+static long take_memory(long mebibytes) {
+  char path[512];
+  snprintf(path, sizeof path, "%s/memory", getenv("STAND_IN_DIR"));
+  FILE *file = fopen(path, "a");
+  fprintf(file, "%*s", (int)mebibytes, "");
+  long taken = (fseek(file, 0, SEEK_END), ftell(file));
+  return fclose(file), taken << 20;
+}
 
 static int fault(const char *name) {
   const char *chosen = getenv("STAND_IN_FAULT");
@@ -144,7 +152,7 @@ int ncclCommInitRank(Comm **comm, int size, Id id, int rank) {
                          "CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_DEVICE_MAX_COPY_CONNECTIONS"};
   for (size_t i = 0; i < sizeof shown / sizeof *shown; i++)
     if (getenv(shown[i])) printf("%s=%s\n", shown[i], getenv(shown[i]));
-  taken += getenv("NCCL_BUFFSIZE") ? atol(getenv("NCCL_BUFFSIZE")) : 4 << 20;
+  take_memory(getenv("NCCL_BUFFSIZE") ? atol(getenv("NCCL_BUFFSIZE")) >> 20 : 4);
   *comm = malloc(sizeof **comm);
   **comm = (Comm){.id = id, .rank = rank, .size = size};
   return 0;
@@ -183,7 +191,7 @@ int cuDevicePrimaryCtxRetain(void **context, int device) { return 0; }
 int cuCtxSetCurrent(void *context) { return 0; }
 int cuStreamCreate(Stream **s, unsigned flags) { return !(*s = calloc(1, sizeof **s)); }
 int cuMemAlloc_v2(void **memory, size_t len) { return !(*memory = malloc(len)); }
-int cuMemGetInfo_v2(size_t *free, size_t *total) { return *total = 1 << 30, *free = *total - taken, 0; }
+int cuMemGetInfo_v2(size_t *free, size_t *total) { return *total = 1L << 40, *free = *total - take_memory(0), 0; }
 int cuMemFree_v2(void *memory) { return free(memory), 0; }
 int cuMemsetD8Async(void *to, unsigned char byte, size_t len, Stream *s) { return !memset(to, byte, len); }
 int cuMemcpyHtoDAsync_v2(void *to, void *from, size_t len, Stream *s) { return !memcpy(to, from, len); }
