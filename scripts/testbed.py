@@ -26,7 +26,7 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 # How many flows a link with a cap tells apart. Two that hash alike share one cap.
-FLOW_CLASSES = 4096
+FLOW_CLASSES = 1024
 # How long a full queue takes to drain.
 QUEUE_MS = 20
 
@@ -342,6 +342,12 @@ def libnccl() -> str:
     return os.environ.get("LIBNCCL") or str(ROOT / ".venv/libnccl.so.2")
 
 
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
 def new_parser(description: str | None) -> argparse.ArgumentParser:
     """The options that all benchmarks take."""
     parser = argparse.ArgumentParser(
@@ -358,7 +364,7 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
         metavar="'[PLUGIN] [NAME=VALUE]...'",
         help="one more contender: another build, or other settings; may be repeated",
     )
-    add("--rounds", type=int, default=3, help="turns for each contender (3)")
+    add("--rounds", type=count, default=3, help="turns for each contender (3)")
     add("--json", type=Path, metavar="FILE", help="also write every sample there")
     return parser
 
