@@ -55,3 +55,5 @@ pub use std::alloc::System as Allocator;
 
 pub use error::{Error, ErrorKind, Result};
 pub use plugin::{Finding, Plugin, Rustnet};
+#[doc(hidden)]
+pub use rustnet_codec as codec;
