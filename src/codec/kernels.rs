@@ -167,17 +167,18 @@ pub fn pack<S: Simd>(simd: S, stage: &Stage, bytes: &mut [u8], words: &mut [u8])
             for (bit, word) in words.iter_mut().enumerate() {
                 *word = gather_bit(codes, 1 << bit);
             }
+            let (out, mut count) = (&mut bytes[escapes..escapes + GROUP], 0);
             // Only AVX-512 compresses more than 16 bytes with one instruction.
             if S::u8s::LEN == GROUP {
-                escapes += compress(group, codes, &mut bytes[escapes..]);
-                continue;
+                count = compress(group, codes, out);
+            } else {
+                let (group, codes) = (group.to_array(), codes.to_array());
+                for (part, codes) in group.as_chunks().0.iter().zip(codes.as_chunks().0) {
+                    let part = u8x16::load_array_ref(simd, part);
+                    count += compress(part, u8x16::load_array_ref(simd, codes), &mut out[count..]);
+                }
             }
-            let (group, codes) = (group.to_array(), codes.to_array());
-            for (part, codes) in group.as_chunks().0.iter().zip(codes.as_chunks().0) {
-                let part = u8x16::load_array_ref(simd, part);
-                let codes = u8x16::load_array_ref(simd, codes);
-                escapes += compress(part, codes, &mut bytes[escapes..]);
-            }
+            escapes += count;
         }
     });
     escapes
@@ -216,20 +217,17 @@ pub fn unpack<S: Simd>(simd: S, stage: &Stage, words: &[u8], bytes: &mut [u8], m
             }
             // The symbol of the escape's code is zero, so the two kinds of byte can be or-ed.
             let known = symbols.swizzle_dyn_within_blocks(codes);
-            let mut escapes = [0; GROUP];
+            let (waiting, mut escapes, mut count) = (&bytes[next..next + GROUP], [0; GROUP], 0);
             if S::u8s::LEN == GROUP {
-                next += expand(simd, &bytes[next..], codes, &mut escapes);
+                count = expand(simd, waiting, codes, &mut escapes);
             } else {
                 let codes = codes.to_array();
                 for (out, codes) in escapes.chunks_exact_mut(16).zip(codes.as_chunks().0) {
-                    next += expand(
-                        simd,
-                        &bytes[next..],
-                        u8x16::load_array_ref(simd, codes),
-                        out,
-                    );
+                    let codes = u8x16::load_array_ref(simd, codes);
+                    count += expand(simd, &waiting[count..], codes, out);
                 }
             }
+            next += count;
             let group = known | u8x64::load_array(simd, escapes);
             group.store_slice(&mut bytes[index * GROUP..][..GROUP]);
         }

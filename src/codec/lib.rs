@@ -65,10 +65,16 @@ macro_rules! dispatch {
             ),
             _ => {
                 let $simd = Fallback::new();
-                $body
+                portable(|| $body)
             }
         }
     };
+}
+
+/// Keeps the long scalar loops, and their stack frames, out of the callers.
+#[inline(never)]
+fn portable<T>(body: impl FnOnce() -> T) -> T {
+    body()
 }
 
 /// The bytes are not a block of the expected length.

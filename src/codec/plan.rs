@@ -8,8 +8,9 @@ use crate::{CHUNK, GROUP, UNIT, Unit};
 
 /// Runs of a group's length that show the width, and which planes are noise.
 const RUNS: usize = 16;
-/// Elements that give a plane's histogram.
-const SAMPLES: usize = 1024;
+/// Cache lines whose first [`EACH`] elements give a plane's histogram.
+const LINES: usize = 128;
+const EACH: usize = GROUP / MAX_WIDTH;
 /// The bits that vary least in the top byte of any float: those just below the sign.
 const EXPONENT: u8 = 0x78;
 /// Signs and mantissas that share a byte with an exponent: of fp16 and E5M2, and of E4M3. Then the
@@ -20,6 +21,7 @@ const BIT: usize = 16;
 /// What a byte's pass through a stage must save to be worth its time.
 const PASS: usize = 1;
 
+type Line = [u8; GROUP];
 type Histogram = [u16; 256];
 
 /// How to code `units`, or `None` if they would take more than `limit` bytes.
@@ -47,19 +49,20 @@ pub fn plan(units: &[&Unit], limit: usize) -> Option<Header> {
         header.exchanged |= u8::from(2 * low.min(high) > low.max(high)) << pair;
     }
 
-    let (len, mut bits) = (units.len() * UNIT / width, 0);
+    let mut lines = [[0; GROUP]; LINES];
+    let lines = gather(units, &mut lines);
+    let (samples, len, mut bits) = (lines.len() * EACH, units.len() * UNIT / width, 0);
+    let sample = Sample {
+        samples,
+        len,
+        chunks: units.len().div_ceil(CHUNK),
+    };
     for index in 0..width {
         if is_noise(of_plane(&varied, index), width) {
             bits += 8 * len;
             continue;
         }
-        let (histogram, samples) = sample(units, &header, index);
-        let sample = Sample {
-            samples,
-            len,
-            chunks: units.len().div_ceil(CHUNK),
-        };
-        let (cost, plane) = sample.best_plane(&histogram);
+        let (cost, plane) = sample.best_plane(&histogram(lines, &header, index));
         header.planes[index] = plane;
         bits += cost * len / (samples * BIT);
     }
@@ -75,10 +78,12 @@ struct Runs([[u8; GROUP + MAX_WIDTH]; RUNS]);
 
 impl Runs {
     fn of(units: &[&Unit]) -> Self {
-        Self(std::array::from_fn(|run| {
-            let unit = units[run * units.len() / RUNS];
-            std::array::from_fn(|at| unit[run * 3 * MAX_WIDTH + at])
-        }))
+        let mut runs = [[0; _]; RUNS];
+        for (index, run) in runs.iter_mut().enumerate() {
+            let start = index * 3 * MAX_WIDTH;
+            run.copy_from_slice(&units[index * units.len() / RUNS][start..][..GROUP + MAX_WIDTH]);
+        }
+        Self(runs)
     }
 
     /// How often the bits in `mask` differ from those `distance` bytes on, for each byte of a word.
@@ -106,26 +111,30 @@ impl Runs {
     }
 }
 
-/// Counts the bytes of one plane in a few elements of every unit, and says how many.
-fn sample(units: &[&Unit], header: &Header, plane: usize) -> (Histogram, usize) {
-    let width = header.width;
-    let each = (SAMPLES / units.len()).min(GROUP) / 4 * 4;
-    let (neighbour, exchanged) = ((plane ^ 1) % width, header.exchanged_bits(plane));
-    // Four, since an increment waits for the one before it in the same place.
+/// Copies lines from all over `units`. The loop is short, so that its cache misses overlap.
+fn gather<'a>(units: &[&Unit], lines: &'a mut [Line; LINES]) -> &'a [Line] {
+    let count = LINES.min(units.len() * UNIT / GROUP);
+    let step = (units.len() << 16).div_ceil(count);
+    for (index, line) in lines[..count].iter_mut().enumerate() {
+        // The place moves about, or the rows of a tensor would all show the same columns.
+        let unit: &[Line] = units[(index * step) >> 16].as_chunks().0;
+        *line = unit[(index * 3 + index / 8) % unit.len()];
+    }
+    &lines[..count]
+}
+
+fn histogram(lines: &[Line], header: &Header, plane: usize) -> Histogram {
+    let (width, exchanged) = (header.width, header.exchanged_bits(plane));
+    // Several, since an increment waits for the one before it in the same place.
     let mut counts = [[0u16; 256]; 4];
-    for (index, unit) in units.iter().enumerate() {
-        // The start moves about, or rows of a tensor would all show the same columns.
-        let mut at = (index * 3 + index / 8) * GROUP;
-        for _ in 0..each / 4 {
-            for counts in &mut counts {
-                let (own, other) = (unit[(at + plane) % UNIT], unit[(at + neighbour) % UNIT]);
-                counts[usize::from(own & !exchanged | other & exchanged)] += 1;
-                at += width;
-            }
+    for line in lines {
+        for element in 0..EACH {
+            let at = (element * width + plane) % GROUP;
+            let byte = line[at] ^ ((line[at] ^ line[at ^ 1]) & exchanged);
+            counts[element % 4][usize::from(byte)] += 1;
         }
     }
-    let sum = |byte: usize| counts.iter().map(|counts| counts[byte]).sum();
-    (std::array::from_fn(sum), each * units.len())
+    std::array::from_fn(|byte| counts.iter().map(|counts| counts[byte]).sum())
 }
 
 /// `samples` of a plane's `len` bytes. Costs are those of coding the samples.

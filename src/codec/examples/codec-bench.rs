@@ -68,8 +68,15 @@ fn measure(set: InstructionSet, raw: &[u8]) -> (f64, String) {
         None => back.copy_from_slice(block),
     });
     let mut sent = 0;
-    for (block, _, len, back) in blocks {
+    for (block, encoded, len, back) in blocks {
         assert!(back == block, "{} changed the data", set.name());
+        let mut best = vec![0; encoded.len()];
+        let same = rustnet_codec::encode(block, &mut best).map(|len| &best[..len]);
+        assert!(
+            same == len.map(|len| &encoded[..len]),
+            "{} differs",
+            set.name()
+        );
         sent += FRAMING + len.unwrap_or(block.len());
     }
     let [encode, decode] = [encode, decode].map(|seconds| raw.len() as f64 / seconds / 1e9);
