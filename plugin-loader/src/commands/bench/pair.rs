@@ -86,7 +86,7 @@ impl Pair {
         Ok(Self { offers, ..pair })
     }
 
-    /// One turn: the CPU time of all, and the sender's clock, or the receiver's if several send.
+    /// One turn: the CPU time of all, and the sender's clock, or the longest if several send.
     pub fn run(&mut self, turn: Turn, world: &mut Option<World>) -> Result<Sample> {
         let all: Vec<Sample> = self.ask(world, |_| Some(turn))?;
         let (senders, receiver) = (&all[..all.len() - 1], all[all.len() - 1]);
@@ -96,7 +96,9 @@ impl Pair {
             cpu: all.iter().map(|sample| sample.cpu).sum(),
             wall: match senders {
                 [sender] => sender.wall,
-                _ => receiver.wall,
+                _ => senders
+                    .iter()
+                    .fold(receiver.wall, |most, s| most.max(s.wall)),
             },
             ..receiver
         })

@@ -31,6 +31,7 @@ pub struct Link {
     to_device: String,
     kind: Kind,
     latency_seconds: Option<f64>,
+    least_round_trip_seconds: Option<f64>,
     bytes_per_second: Option<f64>,
     slow: bool,
     /// The figures are those of whichever device the kernel chose.
@@ -193,6 +194,7 @@ fn record(
         to_device: devices[to].name.clone(),
         kind: devices[0].kind,
         latency_seconds: seen[0].latency,
+        least_round_trip_seconds: seen[0].least_round_trip,
         bytes_per_second: seen[to].bandwidth,
         slow: false,
         routed,
@@ -263,17 +265,17 @@ fn mark_slow(hosts: &[Host], links: &mut [Link], findings: &mut Findings) {
 fn advise_buffers(hosts: &[Host], links: &[Link], findings: &mut Findings) {
     let mut least = BTreeMap::new();
     for link in links.iter().filter(|link| link.from_host < link.to_host) {
-        if let Some(latency) = link.latency_seconds {
+        if let Some(seconds) = link.least_round_trip_seconds {
             let known = least
                 .entry([link.from_host, link.to_host])
-                .or_insert(latency);
-            *known = latency.min(*known);
+                .or_insert(seconds);
+            *known = seconds.min(*known);
         }
     }
-    let Some((pair, latency)) = least.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)) else {
+    let Some((pair, seconds)) = least.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)) else {
         return;
     };
-    let milliseconds = (2e3 * latency).round() as u64;
+    let milliseconds = (1e3 * seconds).round() as u64;
     let set = |host: &Host| host.settings.iter().any(|row| row.name == "NCCL_BUFFSIZE");
     if buffers::variables(Duration::from_millis(milliseconds)).is_empty() || hosts.iter().all(set) {
         return;

@@ -22,6 +22,8 @@ const STREAM_TIME: Duration = Duration::from_millis(250);
 pub struct Seen {
     /// Half the median round trip of 8 bytes, in seconds.
     pub latency: Option<f64>,
+    /// The least of those round trips, which queues and busy cores have lengthened the least.
+    pub least_round_trip: Option<f64>,
     /// Towards this end, in bytes per second.
     pub bandwidth: Option<f64>,
     /// Whether the device could not reach the peer, and the kernel's route was taken instead.
@@ -110,7 +112,9 @@ pub fn run(rank: &Rank) -> Result<Seen> {
             recv,
             patience,
         };
-        seen.latency = Some(ends.ping_pong(leads)?);
+        let times = ends.ping_pong(leads)?;
+        seen.latency = Some(times[ROUND_TRIPS / 2].as_secs_f64() / 2.0);
+        seen.least_round_trip = Some(times[0].as_secs_f64());
         if leads {
             ends.stream_out()?;
         }
@@ -150,7 +154,8 @@ impl Ends {
         within(self.patience, "nothing moved", poll)
     }
 
-    fn ping_pong(&self, leads: bool) -> Result<f64> {
+    /// The round trips, shortest first.
+    fn ping_pong(&self, leads: bool) -> Result<Vec<Duration>> {
         let buffer = Buffer::new(16)?;
         let (source, target) = (self.send.register(&buffer)?, self.recv.register(&buffer)?);
         let send = || {
@@ -167,7 +172,7 @@ impl Ends {
             times.push(start.elapsed());
         }
         times.sort();
-        Ok(times[ROUND_TRIPS / 2].as_secs_f64() / 2.0)
+        Ok(times)
     }
 
     /// Sends for a while, and ends with an empty message.
