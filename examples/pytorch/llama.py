@@ -128,16 +128,14 @@ def pretrain(shape: str, steps: int, state: Path) -> None:
 def dump(shape: str, state: Path, directory: Path) -> None:
     """Writes up to 8 MiB from the middle of the model for each kind."""
     model, text = Llama(shape, state), Text(shape)
-    slopes = gradients(model, text.batch(1 << 20))
-    weights = torch.cat(
-        [parameter.detach().flatten() for parameter in model.parameters()]
-    )
-    slopes, weights = slopes[len(slopes) // 2 :], weights[len(weights) // 2 :]
-    slopes, weights = slopes[: 8 << 20], weights[: 8 << 20]
+    flats = [gradients(model, text.batch(seed)) for seed in (1 << 20, 2 << 20)]
+    flats.append(nn.utils.parameters_to_vector(model.parameters()).detach())
+    slopes, others, weights = (flat[len(flat) // 2 :][: 8 << 20] for flat in flats)
     largest_tenth = slopes.abs() >= slopes.abs().quantile(0.9)
     kinds = {
         "bf16": slopes.bfloat16(),
         "bf16-in-fp32": slopes,
+        "sums-of-two": slopes + others,
         "fp32": weights,
         "fp16": weights.half(),
         "fp8": (weights * (448 / weights.abs().max())).to(torch.float8_e4m3fn),

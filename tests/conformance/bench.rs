@@ -67,6 +67,41 @@ fn wrong_data_ends_the_run() {
     assert_refused(output.unwrap(), "wrong data arrived: byte 0 of 8");
 }
 
+#[test]
+fn a_round_trip_beside_a_full_comm_comes_with_that_comms_bandwidth() {
+    let _machine = crate::machine();
+    let output = rustnet("bench --measure loaded --rounds 2 --time 20 --json").output();
+    let report = report(output.unwrap());
+    assert_eq!(column(&report["contenders"], "name"), json!(["rustnet"]));
+    assert_eq!(
+        column(&report["results"], "measure"),
+        json!(["loaded", "load"])
+    );
+    assert_eq!(column(&report["results"], "bytes"), json!([8192, 8192]));
+}
+
+#[test]
+fn the_kind_of_data_is_named_and_checked() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let bench = |data: &str| {
+        let mut bench = rustnet("bench --only plugin --measure rate --sizes 8 --rounds 1 --time 1");
+        bench.arg(&*crate::broken::LIBRARY).args(["--data", data]);
+        bench
+    };
+    let path = file.path().to_str().unwrap();
+    assert_refused(bench(path).output().unwrap(), "has under 16 bytes");
+    std::fs::write(path, (0..=250).collect::<Vec<u8>>()).unwrap();
+    for data in ["bf16", path] {
+        let text = printed(bench(data).output().unwrap());
+        assert!(
+            text.contains(&format!("sent {data}, and checked it")),
+            "{text}"
+        );
+        let output = bench(data).env("FAULT", "late-duplicate").output();
+        assert_refused(output.unwrap(), "wrong data arrived");
+    }
+}
+
 /// Runs one side with `--listen` and the other with `--connect`.
 fn both_sides(first: &str, second: &str) -> [Output; 2] {
     let mut listening = rustnet(&format!("bench --listen 127.0.0.1:0 {first}"));
@@ -109,6 +144,8 @@ fn bad_input_is_refused_with_its_reason() {
         ("--sizes 8..1G", "from 1 B to 256 MiB"),
         ("--sizes 1M..8", "smaller size"),
         ("--sizes big", "not a size"),
+        ("--data bf17", "none of noise, bf16,"),
+        ("--measure loaded --only bare", "bare sockets run neither"),
         ("--rounds 0", "--rounds"),
         ("--socket-threads 17", "1 to 16 threads"),
         ("--only tuned", "--against"),

@@ -28,6 +28,48 @@ fn run_gives_the_job_what_env_prints() {
 }
 
 #[test]
+fn a_round_trip_sizes_nccls_buffers_but_never_over_the_users_own() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "NCCL_BUFFSIZE=8388608\n").unwrap();
+    let file = file.path().to_str().unwrap();
+    for (round_trip, (name, value), wanted, kept_from) in [
+        ("20ms", ("NCCL_BUFFSIZE", ""), Some("33554432"), None),
+        ("500us", ("UNRELATED", "1"), None, None),
+        (
+            "20ms",
+            ("NCCL_BUFFSIZE", "1048576"),
+            Some("1048576"),
+            Some("the environment"),
+        ),
+        ("20ms", ("NCCL_CONF_FILE", file), None, Some(file)),
+    ] {
+        let mut job = rustnet(&format!("run --round-trip {round_trip} -- env"));
+        job.env("NCCL_CONF_FILE", "/dev/null")
+            .env_remove("NCCL_BUFFSIZE");
+        let output = job.env(name, value).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr).into_owned();
+        let seen = printed(output);
+        let size = seen.lines().find_map(|l| l.strip_prefix("NCCL_BUFFSIZE="));
+        assert_eq!(size, wanted, "{round_trip} with {name}={value}");
+        assert_eq!(
+            seen.contains("NCCL_P2P_NET_CHUNKSIZE=524288"),
+            round_trip == "20ms"
+        );
+        assert_eq!(said.contains("keeping NCCL_BUFFSIZE"), kept_from.is_some());
+        assert!(said.contains(kept_from.unwrap_or_default()), "{said}");
+    }
+    let script = printed(rustnet("env --round-trip 0.02S").output().unwrap());
+    assert!(
+        script.contains("export NCCL_BUFFSIZE='33554432'"),
+        "{script}"
+    );
+    assert_refused(
+        rustnet("env --round-trip 20").output().unwrap(),
+        "such as 20ms",
+    );
+}
+
+#[test]
 fn the_short_name_that_some_releases_need_is_kept() {
     let mut job = rustnet("run -- printenv NCCL_NET_PLUGIN");
     let output = job.env("NCCL_NET_PLUGIN", "rustnet").output();

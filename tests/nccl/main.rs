@@ -1,6 +1,8 @@
 //! `rustnet nccl` without a GPU: over a stand-in for CUDA and NCCL, it must pass what is right,
 //! catch what is wrong, and say what is missing. `make test-gpu` runs it over the real ones.
 
+mod links;
+
 use std::fs;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -253,4 +255,34 @@ fn a_comparison_gives_ratios_and_a_plot_from_clean_settings() {
     assert!(log(0).contains("MAX_CONNECTIONS=32\nCUDA_DEVICE_MAX_COPY_CONNECTIONS=2\n"));
     assert!(log(1).contains("NCCL_MIN_NCHANNELS=3"));
     assert!(log(2).contains("network Socket") && !log(2).contains("NCHANNELS"));
+    assert_eq!(report["data"], "noise");
+    assert!((0..3).all(|n| !log(n).contains("sent a constant")));
+}
+
+#[test]
+fn a_comparison_sends_the_kind_of_data_that_is_asked_for_and_checks_it() {
+    let host = Host::new();
+    fs::write(
+        host.0.path().join("tensors"),
+        (0..=250).collect::<Vec<u8>>(),
+    )
+    .unwrap();
+    let command = |data: &str| {
+        let words = "--compare --contenders plugin --sizes 64K --rounds 1 --json --logs .";
+        host.command(&format!("{words} --data {data}"))
+    };
+    for data in ["zeros", "tensors"] {
+        let report = report(&command(data).output().unwrap());
+        assert!(
+            report["passed"] == true && report["data"] == data,
+            "{report}"
+        );
+        let log = host.read("2ranks-contender0-rank0.log");
+        assert_eq!(log.contains("sent a constant"), data == "zeros");
+    }
+    let mut spoilt = command("tensors");
+    assert_refused(
+        spoilt.env("STAND_IN_FAULT", "wrong-receive"),
+        &["wrong data"],
+    );
 }

@@ -2,9 +2,10 @@
  * GPU. GPU memory is host memory, and ranks exchange files in $STAND_IN_DIR. It uses no plugin.
  *
  * Sends happen at once, and receives when their stream is polled. $STAND_IN_FAULT makes rank 1
- * misbehave: `wrong` spoils one byte of a large broadcast, `hang` never ends a broadcast, `crash`
- * dies in one, `fall-back` logs another network for the first communicator, and `forget` for all
- * after the first is destroyed. $STAND_IN_FAULT=no-gpu fails the driver's start. */
+ * misbehave: `wrong` spoils one byte of a large broadcast and `wrong-receive` of every receive,
+ * `hang` never ends a broadcast, `crash` dies in one, `fall-back` logs another network for the first
+ * communicator, and `forget` for all after the first is destroyed.
+ * $STAND_IN_FAULT=no-gpu fails the driver's start. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -73,7 +74,8 @@ static Receive *expect(void *to, size_t count, int type, int peer, int add, Comm
 }
 
 int ncclRecv(void *to, size_t count, int type, int peer, Comm *c, Stream *s) {
-  return !expect(to, count, type, peer, 0, c, s);
+  expect(to, count, type, peer, 0, c, s)->spoil = fault("wrong-receive") && c->rank == 1;
+  return 0;
 }
 
 int cuStreamQuery(Stream *s) {
@@ -107,6 +109,7 @@ int ncclReduce(const void *from, void *to, size_t count, int type, int op, int r
 
 int ncclAllReduce(const void *from, void *to, size_t count, int type, int op, Comm *c, Stream *s) {
   int failed = 0;
+  if (count > 1000 && !memcmp(from, (const char *)from + 4, 1000)) printf("sent a constant\n");
   for (int root = 0; root < c->size; root++) failed |= ncclReduce(from, to, count, type, op, root, c, s);
   return failed;
 }
