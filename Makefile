@@ -1,5 +1,5 @@
 # make demo      build, move checked data through the plugin on loopback, and show the speed
-# make test      run the tests that need no GPU; test-rdma is the part over Soft-RoCE
+# make test      run the quick tests; CONTRIBUTING.md lists the slower ones
 # make test-gpu  run real NCCL, PyTorch and MPI jobs over the plugin
 # make lint      check the format, lints and documentation of all code
 # make install   build for this machine, and install under DESTDIR and PREFIX (/usr/local)
@@ -18,6 +18,7 @@ RELEASE := $(TARGET_DIR)/release
 PORTABLE = $(TARGET_DIR)/$(ARCH)-unknown-linux-gnu/$(PROFILE:dev=debug)
 
 .PHONY: build demo test test-gpu test-rdma optimised-tests test-install lint
+.PHONY: test-kit test-released test-loom test-miri test-asan test-tsan build-aarch64 test-aarch64
 .PHONY: bench-networks install uninstall portable wheel deb dist
 
 build:
@@ -37,10 +38,54 @@ demo: build
 	@printf '\nTo use it with NCCL:\n\n    export NCCL_NET_PLUGIN=%s\n\n' "$(RELEASE)/librustnet.so"
 
 test:
-	@scripts/setup build nccl test package
-	cargo test --workspace --locked --no-run
-	scripts/meanwhile optimised-tests cargo test --workspace --locked --no-fail-fast
-	@$(MAKE) --no-print-directory test-rdma
+	@scripts/setup build nccl test
+	cargo test --workspace --locked --no-fail-fast -- --skip kit::
+
+# The vendors' kit, whose tests build its example crates.
+test-kit:
+	@scripts/setup build nccl test
+	cargo test --workspace --locked --test conformance kit::
+
+# Builds the last release from the history, and has one of its ranks meet one of ours.
+RELEASED = 6c5a0a6
+test-released:
+	@scripts/setup build test
+	mkdir -p "$(TARGET_DIR)/$(RELEASED)"
+	git archive $(RELEASED) | tar -xC "$(TARGET_DIR)/$(RELEASED)"
+	scripts/copy-dependencies "$(TARGET_DIR)/$(RELEASED)/target"
+	cd "$(TARGET_DIR)/$(RELEASED)" && cargo build --locked --target-dir target
+	RELEASED="$(TARGET_DIR)/$(RELEASED)/target/debug/librustnet.so" \
+		cargo test --workspace --locked --test released_real -- --nocapture
+
+test-loom:
+	cargo test --locked --manifest-path tests/loom/Cargo.toml --target-dir "$(TARGET_DIR)/loom"
+
+# Miri cannot call C, so these are the tests of unsafe code that needs no socket and no cipher.
+MIRI_TESTS = memory:: abi::boundary gin::inbox verbs::ring hostile::tests::a_whole_mux
+test-miri:
+	@scripts/setup build miri
+	MIRIFLAGS="-Zmiri-permissive-provenance -Zmiri-disable-isolation" \
+		cargo +nightly miri test --locked -p rustnet --lib -- $(or $(ONLY),$(MIRI_TESTS))
+
+# The tests that go through the C ABI, less those that count or limit what a process uses, build
+# other crates, or load other plugins.
+ABI_TESTS = --test conformance --test gin --test verbs_stand_in
+ABI_SKIPPED = $(addprefix --skip ,kit:: broken built_in bench:: traffic:: cost_little)
+test-asan test-tsan:
+	@scripts/setup build test sanitize
+	scripts/sanitize $(if $(filter test-asan,$@),address,thread) $(ABI_TESTS) -- $(ABI_SKIPPED) $(ONLY)
+
+build-aarch64:
+	@scripts/setup aarch64
+	@$(MAKE) --no-print-directory portable ARCH=aarch64 PROFILE=dev
+
+test-aarch64: override ARCH = aarch64
+test-aarch64: PROFILE = dev
+test-aarch64:
+	@scripts/setup build package test aarch64 emulate
+	$(call zig,test) --no-fail-fast --lib $(ABI_TESTS) \
+		--config 'target."cfg(all())".runner = ["$(CURDIR)/scripts/with-aarch64"]' \
+		-- $(ABI_SKIPPED) $(ONLY)
 
 # LIBNCCL may name several releases. ONLY=PATTERN picks some tests: see gpu/test.
 test-gpu: build
@@ -82,7 +127,9 @@ uninstall:
 LDCONFIG = if [ -z "$(DESTDIR)" ] && [ "$$(id -u)" = 0 ]; then /sbin/ldconfig; fi
 
 # Zig links against an old glibc, and for another processor. Only verbs.h is this machine's.
-zig = PATH="$(CURDIR)/.venv/bin:$$PATH" BINDGEN_EXTRA_CLANG_ARGS="-idirafter /usr/include" \
+# The variable names the target, or bindgen itself would be built again.
+zig = env PATH="$(CURDIR)/.venv/bin:$$PATH" \
+	BINDGEN_EXTRA_CLANG_ARGS_$(ARCH)-unknown-linux-gnu="-idirafter /usr/include" \
 	cargo-zigbuild $(1) --profile $(PROFILE) --locked --target $(ARCH)-unknown-linux-gnu.2.28
 
 portable:

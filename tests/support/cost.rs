@@ -13,8 +13,10 @@ thread_local! {
 }
 
 /// Takes the place of one of glibc's allocators, for every library of this process.
+/// A sanitizer needs that place itself.
 macro_rules! count {
     ($($name:ident = $real:ident($($argument:ident: $type:ty),*);)*) => {$(
+        #[cfg(not(sanitized))]
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> *mut c_void {
             unsafe extern "C" {
@@ -46,7 +48,7 @@ impl SystemCalls {
     pub fn watch() -> Result<Self> {
         let (calls, listener) = (Arc::new(Mutex::new(Vec::new())), Arc::new(OnceLock::new()));
         // SAFETY: it takes nothing.
-        let watched = unsafe { libc::gettid() } as u32;
+        let watched = unsafe { libc::syscall(libc::SYS_gettid) } as u32;
         let shared = (Arc::clone(&calls), Arc::clone(&listener));
         thread::spawn(move || {
             // Waking this thread would be a system call, which only this thread can let through.
