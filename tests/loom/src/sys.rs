@@ -69,7 +69,8 @@ pub fn model(body: impl Fn() + Send + Sync + 'static) {
 fn the_lock_loses_no_update_and_is_free_again_after_any_mix_of_takers() {
     model(|| {
         let count = Arc::new(Lock::new(0));
-        let takers: [fn(&Lock<u32>) -> Option<()>; 3] = [
+        type Taker = fn(&Lock<u32>) -> Option<()>;
+        let takers: [Taker; 3] = [
             |count| Some(count.lock()).map(|mut count| *count += 1),
             |count| count.lock_if_free().map(|mut count| *count += 1),
             |count| (count.lock_before(Instant::now())).map(|mut count| *count += 1),
