@@ -128,7 +128,7 @@ LDCONFIG = if [ -z "$(DESTDIR)" ] && [ "$$(id -u)" = 0 ]; then /sbin/ldconfig; f
 
 # Zig links against an old glibc, and for another processor. Only verbs.h is this machine's.
 # The variable names the target, or bindgen itself would be built again.
-zig = env PATH="$(CURDIR)/.venv/bin:$$PATH" \
+zig = env PATH="$(CURDIR)/.venv/bin:$(CURDIR)/.venv/rust-$(ARCH)/bin:$$PATH" \
 	BINDGEN_EXTRA_CLANG_ARGS_$(ARCH)-unknown-linux-gnu="-idirafter /usr/include" \
 	cargo-zigbuild $(1) --profile $(PROFILE) --locked --target $(ARCH)-unknown-linux-gnu.2.28
 
