@@ -57,3 +57,6 @@ pub use error::{Error, ErrorKind, Result};
 pub use plugin::{Finding, Plugin, Rustnet};
 #[doc(hidden)]
 pub use rustnet_codec as codec;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use session::machine::hostile::notes as hostile_notes;

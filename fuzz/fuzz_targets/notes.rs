@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| rustnet::protocol::hostile::notes(data));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| rustnet::hostile_notes(data));

@@ -66,6 +66,11 @@ impl Log {
         self.lines.write(event.level(), event.to_string());
     }
 
+    /// Logs the text of an event that happened where the logger must not be called.
+    pub(crate) fn write(&self, level: Level, text: String) {
+        self.lines.write(level, text);
+    }
+
     /// Sends this thread's `tracing` events here until the guard is dropped.
     #[must_use]
     pub fn enter(&self) -> DefaultGuard {

@@ -125,12 +125,11 @@ impl Context {
         let failure = comm.progress().err();
         let mut state = comm.session.lock();
         let accepted = matches!(state.mux.is_open(comm.id), Ok(true));
-        // Only the handle that a session was founded with is to blame if that is refused.
-        let founder =
-            state.mux.epoch() == 0 && comm.session.listen == Handle::decode(handle)?.listen;
+        // Only the handle that a session was initiated with is to blame if that is refused.
+        let own = state.mux.epoch() == 0 && comm.session.listen == Handle::decode(handle)?.listen;
         let elsewhere = match state.ending {
             Some(Ending::Spare) => true,
-            Some(Ending::Unknown(_)) => !founder,
+            Some(Ending::Unknown(_)) => !own,
             _ => false,
         };
         let held = state.held;
@@ -213,7 +212,7 @@ impl Drop for Context {
             }
             drop(state);
             session.fence();
-            directory.summon(session.token);
+            directory.wake(session.token);
         }
     }
 }

@@ -1,8 +1,11 @@
-//! The plugin's own threads: one for set-up, timers and recovery, and a pool for large messages.
+//! The service thread: the shell around every session's machine, which makes its system calls.
 
-mod door;
-mod pool;
+mod acceptor;
+mod driver;
+mod fallback;
+mod network;
 mod service;
 
-pub use pool::{Pool, Worker};
 pub use service::Service;
+#[cfg(test)]
+pub use {acceptor::Acceptor, driver::Tools, network::Network, service::Work};

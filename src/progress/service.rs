@@ -6,18 +6,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::Pool;
-use super::door::{Caller, Door};
+use super::acceptor::{Acceptor, Caller};
+use super::driver::{Driver, Tools};
 use crate::devices::Devices;
 use crate::protocol::handshake::{Purpose, Reply, Request, SessionKey, Verdict};
-use crate::session::{Directory, Driver, End, Ending, Pair, Session, Tools};
+use crate::session::machine::Event;
+use crate::session::pool::Pool;
+use crate::session::{Directory, End, Pair, Session};
 use crate::settings::Settings;
 use crate::sys::{self, contain, lock};
 use crate::transport::tcp::Tcp;
 use crate::{Error, Result};
 
-/// Two sessions founded within this time of each other, from opposite ends, become one.
-const CROSSING: Duration = Duration::from_secs(1);
+/// A turn that comes later than this shows that the process was not running.
+const LATENESS: Duration = Duration::from_millis(50);
 
 /// Dropping it ends every session, and joins the thread and the pool.
 pub struct Service {
@@ -29,7 +31,7 @@ pub struct Service {
 impl Service {
     /// Listens on every interface, since recovery may need any.
     pub fn start(settings: &Arc<Settings>, devices: &Arc<Devices>) -> Result<Self> {
-        let tcp = Tcp::new(devices.interfaces(), settings.peer_timeout);
+        let tcp = Arc::new(Tcp::new(devices.interfaces(), settings.peer_timeout));
         let listeners = (0..devices.interfaces().len())
             .map(|index| tcp.listen(index, settings.port_range.clone()));
         let listeners = listeners.collect::<Result<Vec<_>>>()?;
@@ -39,25 +41,17 @@ impl Service {
             Arc::clone(devices),
             addresses,
         )?);
-        let door = Door::new(Arc::clone(&directory), listeners)?;
+        let acceptor = Acceptor::new(Arc::clone(&directory), Arc::clone(&tcp), listeners)?;
         let stop = Arc::new(AtomicBool::new(false));
         let (own, stopped) = (Arc::clone(&directory), Arc::clone(&stop));
         let thread = sys::spawn("rustnet", move || {
             let tools = Tools {
-                tcp,
+                network: tcp,
                 pool: Pool::new(&own.settings),
-                sessions: 0,
                 ranks: 1,
+                now: Instant::now(),
             };
-            let (drivers, by_end, timers) = Default::default();
-            let mut work = Work {
-                directory: own,
-                door,
-                tools,
-                drivers,
-                by_end,
-                timers,
-            };
+            let mut work = Work::new(own, acceptor, tools);
             // After a bug it starts afresh, or later connections would wait for ever.
             while let Err(error) = contain(|| work.run(&stopped)) {
                 work.end_all(&error);
@@ -80,54 +74,74 @@ impl Drop for Service {
     }
 }
 
-struct Work {
+pub struct Work {
     directory: Arc<Directory>,
-    door: Door,
-    tools: Tools,
+    pub acceptor: Acceptor,
+    pub tools: Tools,
     /// By token, each with when it is next due.
     drivers: HashMap<u64, (Driver, Instant)>,
     by_end: HashMap<End, u64>,
     timers: BTreeSet<(Instant, u64)>,
+    /// When the next turn is due, and by how much the sessions' clock is behind the real one.
+    due: Option<Instant>,
+    paused: Duration,
 }
 
 impl Work {
-    fn run(&mut self, stop: &AtomicBool) {
-        let (mut signalled, mut due) = (Vec::new(), Vec::new());
-        while !stop.load(Ordering::Acquire) {
-            let next = self
-                .door
-                .tend(Instant::now())
-                .into_iter()
-                .chain(self.timers.first().map(|timer| timer.0))
-                .min();
-            let timeout = next.map(|next| next.saturating_duration_since(Instant::now()));
-            self.directory
-                .poller
-                .wait(timeout, |token| signalled.push(token));
-
-            self.directory.take_summoned(&mut due);
-            let now = Instant::now();
-            due.extend(self.timers.range(..=(now, u64::MAX)).map(|timer| timer.1));
-            due.sort_unstable();
-            due.dedup();
-            signalled.sort_unstable();
-            signalled.dedup();
-            for token in due.drain(..).filter(|token| !signalled.contains(token)) {
-                self.tend(token, false);
-            }
-            for token in signalled.drain(..) {
-                if self.drivers.contains_key(&token) {
-                    self.tend(token, true);
-                } else if let Some((caller, request)) =
-                    self.door.handle(token, &self.tools.tcp, Instant::now())
-                {
-                    self.receive(caller, &request);
-                }
-            }
+    pub fn new(directory: Arc<Directory>, acceptor: Acceptor, tools: Tools) -> Self {
+        let (drivers, by_end, timers, due, paused) = Default::default();
+        Self {
+            directory,
+            acceptor,
+            tools,
+            drivers,
+            by_end,
+            timers,
+            due,
+            paused,
         }
     }
 
-    fn end_all(&mut self, error: &Error) {
+    fn run(&mut self, stop: &AtomicBool) {
+        let mut signalled = Vec::new();
+        while !stop.load(Ordering::Acquire) {
+            let next = self.turn(Instant::now(), &mut signalled);
+            let timeout = next.map(|next| next.saturating_duration_since(Instant::now()));
+            (self.directory.poller).wait(timeout, |token| signalled.push(token));
+        }
+    }
+
+    /// Does what is due at the `real` time, and what the poller has `signalled`. Returns when to
+    /// come back.
+    pub fn turn(&mut self, real: Instant, signalled: &mut Vec<u64>) -> Option<Instant> {
+        // Time in which this process was stopped or starved says nothing about any peer.
+        let late = |due: Instant| (real - self.paused).saturating_duration_since(due + LATENESS);
+        self.paused += self.due.map_or(Duration::ZERO, late);
+        let now = real - self.paused;
+        self.tools.now = now;
+
+        signalled.sort_unstable();
+        signalled.dedup();
+        let mut due = Vec::new();
+        self.directory.take_woken(&mut due);
+        due.extend(self.timers.range(..=(now, u64::MAX)).map(|timer| timer.1));
+        due.retain(|token| signalled.binary_search(token).is_err());
+        due.sort_unstable();
+        due.dedup();
+        due.into_iter().for_each(|token| self.drive(token, false));
+        for token in signalled.drain(..) {
+            if self.drivers.contains_key(&token) {
+                self.drive(token, true);
+            } else if let Some((caller, request)) = self.acceptor.handle(token, now) {
+                self.receive(caller, request);
+            }
+        }
+        let timer = self.timers.first().map(|timer| timer.0);
+        self.due = (self.acceptor.tick(now).into_iter().chain(timer).min()).map(|it| it.max(now));
+        self.due.map(|due| due + self.paused)
+    }
+
+    pub fn end_all(&mut self, error: &Error) {
         for session in self.directory.sessions() {
             session.abort(error.clone());
             self.directory.remove(&session);
@@ -135,161 +149,141 @@ impl Work {
         (self.drivers, self.by_end, self.timers) = Default::default();
     }
 
-    fn add(&mut self, session: Arc<Session>, now: Instant) {
-        let local = session.pair.remote.process == session.pair.local.process;
-        self.by_end.insert(session.end, session.token);
-        self.drivers
-            .insert(session.token, (Driver::new(session, now), now));
-        self.tools.sessions = self.drivers.len();
-        if local {
-            self.count_ranks();
-        }
-    }
-
     /// Contexts that talk to each other are different ranks, each with threads that spin.
-    fn count_ranks(&mut self) {
-        let pairs = self.drivers.values().map(|(driver, _)| driver.session.pair);
-        let local = pairs.filter(|pair| pair.remote.process == pair.local.process);
-        self.tools.ranks = local
-            .map(|pair| pair.local.context)
-            .collect::<HashSet<_>>()
-            .len()
-            .max(1);
+    fn count_ranks(&mut self, changed: &Session) {
+        let is_local = |pair: &Pair| pair.remote.process == pair.local.process;
+        if is_local(&changed.pair) {
+            let pairs = self.drivers.values().map(|(driver, _)| driver.session.pair);
+            let contexts = pairs.filter(is_local).map(|pair| pair.local.context);
+            self.tools.ranks = contexts.collect::<HashSet<_>>().len().max(1);
+        }
     }
 
-    fn tend(&mut self, token: u64, signalled: bool) {
-        let now = Instant::now();
+    /// The driver of a session, which gets one when this thread first hears of it.
+    fn driver(&mut self, token: u64) -> Option<(&mut (Driver, Instant), &mut Tools)> {
         if !self.drivers.contains_key(&token) {
-            let Some(session) = self.directory.session(token) else {
-                return;
-            };
-            self.add(session, now);
+            let (session, now) = (self.directory.session(token)?, self.tools.now);
+            self.by_end.insert(session.end, token);
+            let driver = Driver::new(Arc::clone(&session), now);
+            self.drivers.insert(token, (driver, now));
+            self.count_ranks(&session);
         }
-        let Some((driver, due)) = self.drivers.get_mut(&token) else {
+        Some((self.drivers.get_mut(&token)?, &mut self.tools))
+    }
+
+    fn drive(&mut self, token: u64, signalled: bool) {
+        self.drive_after(token, signalled, |_, _| Ok(()));
+    }
+
+    /// An error or a panic in `first` or in the driver ends only that session.
+    fn drive_after(
+        &mut self,
+        token: u64,
+        signalled: bool,
+        first: impl FnOnce(&mut Driver, &mut Tools) -> Result<()>,
+    ) {
+        let Some(((driver, due), tools)) = self.driver(token) else {
             return;
         };
-        let session = Arc::clone(&driver.session);
-        let _log =
-            (!session.scope.closed.load(Ordering::Relaxed)).then(|| session.scope.log.enter());
-        self.timers.remove(&(*due, token));
-        match contain(|| driver.tend(signalled, &mut self.tools, now))
-            .map_err(|error| session.abort(error))
-        {
-            Ok(Some(next)) => {
-                *due = next;
-                self.timers.insert((next, token));
-            }
-            _ => {
-                self.drivers.remove(&token);
-                self.by_end.remove(&session.end);
-                self.directory.remove(&session);
-                self.tools.sessions = self.drivers.len();
-                if session.pair.remote.process == session.pair.local.process {
-                    self.count_ranks();
-                }
-            }
+        let (session, before) = (Arc::clone(&driver.session), *due);
+        let scope = &session.scope;
+        let _log = (!scope.closed.load(Ordering::Relaxed)).then(|| scope.log.enter());
+        let outcome =
+            contain(|| first(driver, tools).and_then(|()| driver.drive(signalled, tools)));
+        let next = outcome
+            .and_then(|it| it)
+            .map_err(|error| session.abort(error));
+        let next = next.unwrap_or(None).inspect(|&next| *due = next);
+        self.timers.remove(&(before, token));
+        if let Some(next) = next {
+            self.timers.insert((next, token));
+            return;
         }
+        session.fence();
+        self.drivers.remove(&token);
+        self.by_end.remove(&session.end);
+        self.directory.remove(&session);
+        self.count_ranks(&session);
     }
 
     /// Finds or makes the session that a caller asks for, if it has that session's key.
-    fn receive(&mut self, mut caller: Caller, request: &Request) {
-        let now = Instant::now();
+    fn receive(&mut self, mut caller: Caller, request: Request) {
         let end = End {
             id: request.session,
-            founder: !request.founder,
+            initiator: !request.initiator,
         };
-        // A caller that is dropped for lack of descriptors or memory tries again. A new control
-        // link frees those of the old one.
-        let shortage = (self.door.shortage()).or_else(|| sys::heap::check_plenty().err());
-        let token = match self.by_end.get(&end) {
-            Some(_) if shortage.is_some() && request.purpose == Purpose::Lane => return,
-            Some(&token) => token,
+        let known = (self.by_end.get(&end)).and_then(|&token| self.directory.session(token));
+        let is_new = known.is_none();
+        let session = known.or_else(|| self.create(&caller, &request, end));
+        let Some(session) = session.filter(|it| caller.handshake.signed_with(&it.key)) else {
+            return self.acceptor.refuse(caller);
+        };
+        // A new control link frees the descriptors of the old one.
+        let grows = is_new || request.purpose == Purpose::Lane;
+        let shortage = (self.acceptor.shortage()).or_else(|| sys::heap::check_plenty().err());
+        let refusal = match shortage.filter(|_| grows) {
+            _ if is_new && self.is_outranked(&session) => Verdict::Busy,
+            Some(error) => {
+                let mut listens = lock(&self.directory.listens);
+                if let Some(listen) = listens.get_mut(&session.listen).filter(|_| is_new) {
+                    listen.failure = Some(error);
+                }
+                Verdict::Full
+            }
             None => {
-                let Some(session) = self.found(&caller, request, end) else {
-                    return self.door.refuse(caller);
-                };
-                if self.yields(&session) {
-                    caller
-                        .handshake
-                        .reply(&Reply::new(Verdict::Yield), Some(&session.key));
-                    let _ = caller.handshake.advance();
-                    return;
+                if is_new {
+                    self.adopt(&session);
                 }
-                if shortage.is_some() {
-                    if let Some(listen) = lock(&self.directory.listens).get_mut(&session.listen) {
-                        listen.failure = shortage;
-                    }
-                    return;
-                }
-                self.directory.adopt(&session);
-                self.add(Arc::clone(&session), now);
-                session.token
+                let answer = |it: &mut Driver, tools: &mut Tools| it.answer(caller, request, tools);
+                return self.drive_after(session.token, false, answer);
             }
         };
-        match self.drivers.get_mut(&token) {
-            Some((driver, _)) if caller.handshake.signed_with(&driver.session.key) => {
-                driver.answer(
-                    caller.handshake,
-                    request,
-                    (caller.interface, caller.from),
-                    &mut self.tools,
-                    now,
-                );
-                self.tend(token, false);
-            }
-            _ => self.door.refuse(caller),
-        }
+        (caller.handshake).reply(&Reply::new(refusal), Some(&session.key));
+        let _ = caller.handshake.advance();
     }
 
-    fn found(&self, caller: &Caller, request: &Request, end: End) -> Option<Arc<Session>> {
-        let listens = lock(&self.directory.listens);
-        let listen = listens
-            .get(&request.listen.get())
-            .filter(|listen| listen.endpoint == request.to)?;
-        let (key, scope) = (
-            SessionKey::new(&listen.secret, &end.id),
-            Arc::clone(&listen.scope),
-        );
-        let genuine = request.purpose == Purpose::Found && request.founder && listen.vacancies > 0;
-        drop(listens);
-        if !genuine || !caller.handshake.signed_with(&key) {
+    fn create(&self, caller: &Caller, request: &Request, end: End) -> Option<Arc<Session>> {
+        let (listens, number) = (lock(&self.directory.listens), request.listen.get());
+        let listen = listens.get(&number)?;
+        let genuine = request.purpose == Purpose::Initiate && request.initiator;
+        if !genuine || listen.endpoint != request.to || listen.vacancies == 0 {
             return None;
         }
+        let key = SessionKey::new(&listen.secret, &end.id);
+        let scope = Arc::clone(&listen.scope);
+        drop(listens);
         let pair = Pair {
             local: request.to,
             remote: request.from,
             traffic_class: request.traffic_class.get().try_into().ok(),
         };
-        self.directory
-            .create(
-                &scope,
-                end,
-                pair,
-                request.listen.get(),
-                key,
-                "a peer",
-                &[caller.from],
-            )
-            .ok()
+        let from = [caller.from];
+        (self
+            .directory
+            .create(&scope, end, pair, number, key, "a peer", &from))
+        .ok()
     }
 
     /// NCCL connects both ways at once. With one session for both, acknowledgements ride on data.
-    /// Returns whether the peer's `session` must give way to ours.
-    fn yields(&self, session: &Session) -> bool {
-        let Pair { local, remote, .. } = session.pair;
-        let rival = self
-            .directory
-            .preferred(&session.pair)
-            .filter(|ours| ours.end.founder && local != remote);
-        let Some(ours) = rival else { return false };
-        let mut state = ours.lock();
-        if local < remote {
-            return state.ending.is_none() && ours.created.elapsed() < CROSSING;
+    /// That of the lower endpoint is kept, and the other asks again until it has been superseded.
+    fn is_outranked(&mut self, theirs: &Session) -> bool {
+        let (pair, now) = (theirs.pair, self.tools.now);
+        let mut rivals = self.directory.between(&pair).into_iter();
+        let is_new = |ours: Arc<Session>| {
+            let driver = self.driver(ours.token).filter(|_| ours.end.initiator);
+            driver.is_some_and(|((driver, _), _)| driver.machine.is_new(now))
+        };
+        pair.local < pair.remote && rivals.any(is_new)
+    }
+
+    fn adopt(&mut self, theirs: &Arc<Session>) {
+        self.directory.adopt(theirs);
+        for ours in self.directory.between(&theirs.pair) {
+            if ours.end.initiator && ours.pair.local != ours.pair.remote {
+                self.drive_after(ours.token, false, |it, tools| {
+                    it.tell(Event::Superseded, tools)
+                });
+            }
         }
-        if state.mux.epoch() == 0 {
-            state.end(Ending::Spare);
-            self.directory.demote(&ours);
-        }
-        false
     }
 }

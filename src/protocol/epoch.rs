@@ -7,7 +7,7 @@ use super::handshake::{Purpose, Request};
 #[derive(Clone, Copy, Debug)]
 pub struct Standing {
     /// It made the session, and so wins when requests cross.
-    pub founder: bool,
+    pub initiator: bool,
     /// A request of its own is on its way.
     pub asking: bool,
     /// The peer began the current epoch, by answering such a request.
@@ -22,10 +22,12 @@ pub struct Standing {
 /// a control link is judged twice: before that link is read out and dropped, and after.
 pub fn judge(request: &Request, standing: Standing, mux: &Mux) -> Option<u32> {
     let (ours, theirs) = (mux.epoch(), request.epoch.get());
-    if request.purpose == Purpose::Lane {
-        return (standing.linked && theirs == ours).then_some(ours);
+    match request.purpose {
+        Purpose::Lane => return (standing.linked && theirs == ours).then_some(ours),
+        Purpose::Probe => return None,
+        Purpose::Initiate | Purpose::Resume => {}
     }
-    let crossed = standing.founder && standing.asking;
+    let crossed = standing.initiator && standing.asking;
     // Without proof that the peer reached our epoch, it may just have missed the last answer.
     let outdated = theirs < ours && (standing.confirmed || mux.is_resumed());
     if crossed || outdated || !mux.outbox().can_rewind(request.received.get()) {
@@ -55,7 +57,7 @@ mod tests {
     }
 
     const ASKING: Standing = Standing {
-        founder: true,
+        initiator: true,
         asking: true,
         confirmed: true,
         linked: true,
@@ -63,9 +65,9 @@ mod tests {
 
     /// If both won, each would drop the other's link, and they would start again.
     #[test]
-    fn of_two_requests_that_cross_only_the_founders_wins() {
+    fn of_two_requests_that_cross_only_the_initiators_wins() {
         let other = Standing {
-            founder: false,
+            initiator: false,
             ..ASKING
         };
         assert_eq!(verdict(Purpose::Resume, 5, ASKING), None);

@@ -137,8 +137,15 @@ pub(super) fn check_version(theirs: u16) -> Result<()> {
     if theirs == VERSION {
         return Ok(());
     }
+    // A release names those before it. Each knows the others by their protocol's version alone.
+    let release = match theirs {
+        2 => "rustnet 0.1.0",
+        _ if theirs > VERSION => "a later release of rustnet",
+        _ => "an earlier release of rustnet",
+    };
     Err(Error::usage(format_args!(
-        "the peer speaks rustnet protocol version {theirs} and this host version {VERSION}; \
-         install the same release on every host"
+        "the peer runs {release} (protocol version {theirs}) and this host rustnet {} \
+         (protocol version {VERSION}); install the same release on every host",
+        env!("CARGO_PKG_VERSION")
     )))
 }

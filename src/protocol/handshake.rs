@@ -57,11 +57,13 @@ pub fn same_proof(a: &Proof, b: &Proof) -> bool {
 #[repr(u8)]
 pub enum Purpose {
     /// The control link of a session that the other end may not know yet.
-    Found = 1,
+    Initiate = 1,
     /// A new control link, which ends the old epoch.
     Resume = 2,
     /// A lane from the dialler, for the current epoch.
     Lane = 3,
+    /// Only to be answered, which shows that the path works. It changes nothing.
+    Probe = 4,
 }
 
 #[derive(Clone, Copy, Debug, TryFromBytes, IntoBytes, Immutable)]
@@ -70,7 +72,7 @@ pub struct Request {
     pub purpose: Purpose,
     pub session: SessionId,
     /// Whether the dialler made the session.
-    pub founder: bool,
+    pub initiator: bool,
     pub from: Endpoint,
     pub to: Endpoint,
     /// The listener whose secret made the session's key.
@@ -85,19 +87,21 @@ pub struct Request {
     pub received: U64,
     /// The round of fabric links to move to, and a bit for each of them to use; or zeros.
     pub round: U32,
-    pub rails: U32,
+    pub fabric_links: U32,
     /// A lane's number.
     pub lane: u8,
+    /// The percentage of packets lost on the path that the dialler is leaving, if that is why.
+    pub loss: u8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(u8)]
 pub enum Verdict {
     Welcome = 1,
-    /// The request crossed another, or is out of date.
+    /// The request crossed another or is out of date, or it was only a probe.
     Busy = 2,
-    /// The other end is founding a session between the same endpoints: use that one.
-    Yield = 3,
+    /// There is no descriptor or memory for another lane.
+    Full = 3,
     /// No such session or listener, or the wrong key. It cannot be signed.
     Unknown = 4,
 }
@@ -109,7 +113,7 @@ pub struct Reply {
     pub epoch: U32,
     pub received: U64,
     /// Whether the fabric links were taken.
-    pub on_rails: bool,
+    pub on_fabric: bool,
 }
 
 impl Reply {
@@ -118,7 +122,7 @@ impl Reply {
             verdict,
             epoch: U32::ZERO,
             received: U64::ZERO,
-            on_rails: false,
+            on_fabric: false,
         }
     }
 }

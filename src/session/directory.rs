@@ -1,18 +1,21 @@
 //! The sessions and listeners of a process, and how to call its service thread.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use super::state::{Observed, State};
+use super::machine::note::{About, FabricOffer, MAX_LISTED, Note};
+use super::machine::{Config, Observed, STALE};
+use super::state::State;
 use super::{End, Pair, Scope, Session};
 use crate::devices::{Devices, Offered};
+use crate::events::Labels;
 use crate::protocol::handle::{Endpoint, Handle, Secret};
 use crate::protocol::handshake::{SessionKey, comm_proofs, same_proof};
 use crate::protocol::{CommId, Mux, Opening};
-use crate::settings::Settings;
+use crate::settings::{Settings, TransportChoice};
 use crate::sys::{self, Lock, Poller, lock};
 use crate::{Error, Result};
 
@@ -37,9 +40,9 @@ pub struct Arrival {
 
 #[derive(Default)]
 struct Sessions {
-    all: HashMap<u64, Arc<Session>>,
-    /// Where new comms go.
-    preferred: HashMap<Pair, Arc<Session>>,
+    all: BTreeMap<u64, Arc<Session>>,
+    /// Those that take new comms, oldest first. There are several only while they cross.
+    by_pair: HashMap<Pair, Vec<Arc<Session>>>,
 }
 
 /// No other lock is taken under any of its own.
@@ -55,7 +58,7 @@ pub struct Directory {
     /// Why no connection can be accepted, and since when.
     pub starved: Mutex<Option<(Error, Instant)>>,
     sessions: Mutex<Sessions>,
-    summoned: Mutex<Vec<u64>>,
+    woken: Mutex<Vec<u64>>,
     tokens: AtomicU64,
 }
 
@@ -74,7 +77,7 @@ impl Directory {
             listens: Mutex::default(),
             starved: Mutex::default(),
             sessions: Mutex::default(),
-            summoned: Mutex::default(),
+            woken: Mutex::default(),
             // The lower ones are the listeners'.
             tokens: AtomicU64::new(addresses.len() as u64),
             addresses,
@@ -114,17 +117,17 @@ impl Directory {
             .collect()
     }
 
-    pub fn summon(&self, token: u64) {
-        let mut summoned = lock(&self.summoned);
-        summoned.push(token);
-        if summoned.len() == 1 {
-            drop(summoned);
+    pub fn wake(&self, token: u64) {
+        let mut woken = lock(&self.woken);
+        woken.push(token);
+        if woken.len() == 1 {
+            drop(woken);
             self.poller.wake();
         }
     }
 
-    pub fn take_summoned(&self, into: &mut Vec<u64>) {
-        into.append(&mut lock(&self.summoned));
+    pub fn take_woken(&self, into: &mut Vec<u64>) {
+        into.append(&mut lock(&self.woken));
     }
 
     pub fn sessions(&self) -> Vec<Arc<Session>> {
@@ -151,8 +154,9 @@ impl Directory {
         lock(&self.sessions).all.get(&token).cloned()
     }
 
-    pub fn preferred(&self, pair: &Pair) -> Option<Arc<Session>> {
-        lock(&self.sessions).preferred.get(pair).cloned()
+    /// The sessions that take new comms for `pair`, oldest first.
+    pub fn between(&self, pair: &Pair) -> Vec<Arc<Session>> {
+        (lock(&self.sessions).by_pair.get(pair).cloned()).unwrap_or_default()
     }
 
     /// The session for a comm to `handle`: the one there is, or a new one.
@@ -162,14 +166,14 @@ impl Directory {
         pair: Pair,
         handle: &Handle,
     ) -> Result<Arc<Session>> {
-        if let Some(session) = self.preferred(&pair) {
-            // If the peer founded it, the link may fail before the peer has said where it listens.
+        if let Some(session) = self.between(&pair).pop() {
+            // If the peer initiated it, the link may fail before the peer has said where it listens.
             session.lock().known_addresses.clone_from(&handle.addresses);
             return Ok(session);
         }
         let end = End {
             id: sys::random()?,
-            founder: true,
+            initiator: true,
         };
         let key = SessionKey::new(&handle.secret, &end.id);
         let session = self.create(
@@ -182,28 +186,27 @@ impl Directory {
             &handle.addresses,
         )?;
         let mut sessions = lock(&self.sessions);
-        // The peer may have founded one meanwhile.
-        let chosen = sessions
-            .preferred
-            .entry(pair)
-            .or_insert_with(|| Arc::clone(&session))
-            .clone();
-        if Arc::ptr_eq(&chosen, &session) {
-            sessions.all.insert(session.token, session);
-            drop(sessions);
-            self.summon(chosen.token);
+        // The peer may have initiated one meanwhile.
+        let listed = sessions.by_pair.entry(pair).or_default();
+        if let Some(theirs) = listed.last() {
+            return Ok(Arc::clone(theirs));
         }
-        Ok(chosen)
+        listed.push(Arc::clone(&session));
+        sessions.all.insert(session.token, Arc::clone(&session));
+        drop(sessions);
+        self.wake(session.token);
+        Ok(session)
     }
 
-    /// Lists a session that the peer founded.
+    /// Lists a session that the peer initiated.
     pub fn adopt(&self, session: &Arc<Session>) {
         let mut sessions = lock(&self.sessions);
         sessions.all.insert(session.token, Arc::clone(session));
-        sessions
-            .preferred
-            .entry(session.pair)
-            .or_insert_with(|| Arc::clone(session));
+        let listed = sessions.by_pair.entry(session.pair).or_default();
+        // A context that talks to itself opens its comms at the end that it initiated.
+        if session.pair.local != session.pair.remote {
+            listed.push(Arc::clone(session));
+        }
     }
 
     #[allow(clippy::too_many_arguments)]
@@ -224,7 +227,7 @@ impl Directory {
             ..Observed::default()
         };
         let held = self.devices.fabric().is_some();
-        let known_addresses = if end.founder {
+        let known_addresses = if end.initiator {
             addresses.to_vec()
         } else {
             Vec::new()
@@ -236,7 +239,7 @@ impl Directory {
             ticking: true,
             ..State::default()
         };
-        super::driver::introduce(self, &device).send(&mut state.mux);
+        Note::About(self.about(&device)).send(&mut state.mux);
         Ok(Arc::new(Session {
             end,
             pair,
@@ -244,7 +247,6 @@ impl Directory {
             key,
             scope: Arc::clone(scope),
             device,
-            created: Instant::now(),
             token: self.token(),
             directory: Arc::clone(self),
             state: Lock::new(state),
@@ -254,12 +256,50 @@ impl Directory {
     /// Sends no more comms to a session that has ended.
     pub fn demote(&self, session: &Session) {
         let mut sessions = lock(&self.sessions);
-        if sessions
-            .preferred
-            .get(&session.pair)
-            .is_some_and(|preferred| preferred.token == session.token)
-        {
-            sessions.preferred.remove(&session.pair);
+        let listed = sessions.by_pair.entry(session.pair).or_default();
+        listed.retain(|other| other.token != session.token);
+        if listed.is_empty() {
+            sessions.by_pair.remove(&session.pair);
+        }
+    }
+
+    /// What this end tells the peer about itself.
+    fn about(&self, device: &Offered) -> About {
+        let mut addresses = self.addresses_for(device);
+        addresses.truncate(MAX_LISTED);
+        About {
+            host: self.host.clone(),
+            pid: std::process::id(),
+            labels: Labels::new(&self.settings.env).to_string(),
+            addresses,
+            members: self.interfaces_of(device).len(),
+            fabric: self.offer(device),
+            tuning: crate::tuner::describe(&self.settings),
+        }
+    }
+
+    fn offer(&self, device: &Offered) -> Option<FabricOffer> {
+        let listed = |devices: &[usize]| devices.iter().copied().take(MAX_LISTED).collect();
+        self.devices.fabric().map(|fabric| FabricOffer {
+            name: fabric.name().into(),
+            members: listed(&device.members),
+            allowed: listed(self.devices.allowed()),
+            links: fabric.links_per_device(),
+            required: self.settings.transport == TransportChoice::Rdma,
+        })
+    }
+
+    /// What the machine of `session` needs to know of this host.
+    pub fn config(&self, session: &Session) -> Config {
+        let name = self.devices.transport();
+        Config {
+            initiator: session.end.initiator,
+            peer_timeout: self.settings.peer_timeout,
+            device: session.device.device.name.clone(),
+            interfaces: self.devices.interfaces().to_vec(),
+            members: self.interfaces_of(&session.device).to_vec(),
+            fabric: self.offer(&session.device).map(|offer| (name, offer)),
+            tuning: crate::tuner::describe(&self.settings),
         }
     }
 
@@ -292,6 +332,3 @@ impl Directory {
         });
     }
 }
-
-pub(super) const STALE: &str =
-    "the handle is stale: its listener was closed, as after an abort on that rank; see its log";

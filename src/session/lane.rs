@@ -5,8 +5,8 @@ mod schedule;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, MutexGuard};
 
+use super::pool::Worker;
 use super::{Guard, Session};
-use crate::progress::Worker;
 use crate::protocol::bulk::{Cut, Part};
 use crate::protocol::frame::Piece;
 use crate::protocol::lane::{Incoming, Landing, Outgoing, Sink, Step};
@@ -39,7 +39,7 @@ pub struct Place {
 pub struct Lane {
     session: Arc<Session>,
     pub place: Place,
-    pub(super) worker: Option<Arc<Worker>>,
+    pub worker: Option<Arc<Worker>>,
     open: Lock<Open>,
     // These change only under the session's lock.
     retired: AtomicBool,
@@ -83,7 +83,7 @@ impl Lane {
     }
 
     /// Whether it has a piece in hand.
-    pub(super) fn is_busy(&self) -> bool {
+    pub fn is_busy(&self) -> bool {
         self.activity.load(Relaxed) == BUSY
     }
 

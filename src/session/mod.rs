@@ -1,17 +1,14 @@
 //! A session: everything between one device of one context and one of a peer, in both directions.
 //!
 //! Callers, workers and the service thread all work on a [`Session`], under its one lock. Only the
-//! service thread has its [`Driver`], which makes and replaces its links. A thread may take the
+//! service thread has its [`machine`], which decides when to make and replace its links. A thread may take the
 //! session's lock while it holds a lane's, never the other way round.
 
-mod dial;
 mod directory;
-mod driver;
-mod fabric;
 mod lane;
-mod lanes;
-mod note;
-mod route;
+pub mod lanes;
+pub mod machine;
+pub mod pool;
 mod state;
 
 use std::sync::Arc;
@@ -19,14 +16,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 pub use directory::{Directory, Listen};
-#[cfg(any(test, feature = "fuzzing"))]
-pub use driver::hostile::notes as hostile_notes;
-pub use driver::{Driver, Tools};
-pub use lane::{Lane, Place};
-pub use state::{Ending, Guard};
+pub use lane::Lane;
+pub use machine::Ending;
+pub use state::{Guard, KNOCK, Links};
 
 use crate::devices::Offered;
-use crate::events::{Event, Log};
+use crate::events::{Event, Level, Log};
 use crate::protocol::Mux;
 use crate::protocol::handle::Endpoint;
 use crate::protocol::handshake::{SessionId, SessionKey};
@@ -45,8 +40,12 @@ pub struct Scope {
 
 impl Scope {
     pub fn emit(&self, event: Event<'_>) {
+        self.write(event.level(), event.to_string());
+    }
+
+    pub fn write(&self, level: Level, text: String) {
         if !self.closed.load(Relaxed) {
-            self.log.emit(event);
+            self.log.write(level, text);
         }
     }
 }
@@ -64,7 +63,7 @@ pub struct Pair {
 pub struct End {
     pub id: SessionId,
     /// Whether this end made the session. It wins ties, and leads the search for better paths.
-    pub founder: bool,
+    pub initiator: bool,
 }
 
 pub struct Session {
@@ -75,10 +74,9 @@ pub struct Session {
     pub key: SessionKey,
     pub scope: Arc<Scope>,
     pub device: Arc<Offered>,
-    pub created: Instant,
     /// The service thread's name for it.
     pub token: u64,
-    directory: Arc<Directory>,
+    pub directory: Arc<Directory>,
     state: Lock<state::State>,
 }
 
@@ -154,7 +152,7 @@ impl Session {
         self.directory.devices.fabric()
     }
 
-    fn link_options(&self) -> LinkOptions {
+    pub fn link_options(&self) -> LinkOptions {
         LinkOptions {
             traffic_class: self.pair.traffic_class,
             peer: None,

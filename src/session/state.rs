@@ -4,13 +4,13 @@ use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, MutexGuard};
-use std::time::Duration;
 
 use super::Session;
 use super::lane::Lane;
-use super::note::Note;
+use super::machine::note::Note;
+use super::machine::{Ending, Observed};
 use crate::protocol::bulk::{Cut, Rail, Way};
-use crate::protocol::{Fault, Mux, Notice, Waiting};
+use crate::protocol::{Fault, Mux, Notice};
 use crate::sys::{contain, panicked};
 use crate::transport::Link;
 use crate::{Error, ErrorKind, Result};
@@ -22,7 +22,7 @@ const MAX_NOTES: usize = 1024;
 const LAST_READS: usize = 256;
 
 /// What [`Guard::knock`] sends. No frame starts with it.
-pub(super) const KNOCK: u8 = 0;
+pub const KNOCK: u8 = 0;
 
 /// The links of one epoch, apart from its lanes.
 pub struct Links {
@@ -39,41 +39,6 @@ impl Links {
     }
 }
 
-#[derive(Clone, Debug)]
-pub enum Ending {
-    Failed(Error),
-    /// The peer does not have this session. Comms that it has not accepted can try another.
-    Unknown(Error),
-    /// Unused, or replaced by one that the peer founded. Likewise.
-    Spare,
-}
-
-impl Ending {
-    pub(super) fn error(&self) -> Error {
-        match self {
-            Self::Failed(error) | Self::Unknown(error) => error.clone(),
-            Self::Spare => Error::remote("the connection was closed for lack of use"),
-        }
-    }
-}
-
-/// What the service thread last saw, for reports.
-#[derive(Clone, Debug, Default)]
-pub struct Observed {
-    pub host: String,
-    pub pid: Option<u32>,
-    /// The job, rank and pod that the peer's launcher gave it.
-    pub labels: String,
-    pub address: Option<SocketAddr>,
-    /// Empty while there is no link.
-    pub transport: &'static str,
-    pub route: String,
-    pub round_trip: Option<Duration>,
-    pub retransmissions: u64,
-    pub recoveries: u64,
-    pub waiting: Option<Waiting>,
-}
-
 #[derive(Default)]
 pub struct State {
     pub mux: Mux,
@@ -82,40 +47,38 @@ pub struct State {
     /// New messages wait, because the fabric may yet take them.
     pub held: bool,
     /// Where the handle said that the peer listens.
-    pub(super) known_addresses: Vec<SocketAddr>,
-    pub(super) links: Option<Links>,
+    pub known_addresses: Vec<SocketAddr>,
+    pub links: Option<Links>,
     /// Why there are no links, until the driver has seen it.
-    pub(super) broken: Option<Error>,
-    pub(super) notes: Vec<Vec<u8>>,
-    pub(super) lanes: Vec<Arc<Lane>>,
+    pub broken: Option<Error>,
+    pub notes: Vec<Vec<u8>>,
+    pub lanes: Vec<Arc<Lane>>,
     /// Lanes of past epochs that may not be closed yet.
-    pub(super) retired: Vec<Arc<Lane>>,
-    /// New connections avoid large packets, which seem to be dropped.
-    pub(super) small_packets: bool,
-    pub(super) wants_lanes: bool,
-    pub(super) cut: Option<Cut>,
+    pub retired: Vec<Arc<Lane>>,
+    pub wants_lanes: bool,
+    pub cut: Option<Cut>,
     /// A caller has read the control link since the driver last looked.
-    pub(super) polled: bool,
+    pub polled: bool,
     /// The driver will look again within a tick.
-    pub(super) ticking: bool,
+    pub ticking: bool,
     /// The driver has something to do now.
-    pub(super) summon: bool,
-    pub(super) writes_open: bool,
-    pub(super) rounds: u32,
+    pub wake: bool,
+    pub writes_open: bool,
+    pub rounds: u32,
     /// The lane that a caller last offered to help.
-    pub(super) helped: usize,
+    pub helped: usize,
     /// A lane without a worker has moved bytes since the driver last looked.
-    pub(super) lanes_moved: bool,
+    pub lanes_moved: bool,
 }
 
 /// The lock on a session. Releasing it calls whichever threads the changes have made work for.
 pub struct Guard<'a> {
-    pub(super) session: &'a Arc<Session>,
+    pub session: &'a Arc<Session>,
     state: MutexGuard<'a, State>,
 }
 
 impl<'a> Guard<'a> {
-    pub(super) fn new(session: &'a Arc<Session>, state: MutexGuard<'a, State>) -> Self {
+    pub fn new(session: &'a Arc<Session>, state: MutexGuard<'a, State>) -> Self {
         Self { session, state }
     }
 
@@ -192,7 +155,7 @@ impl<'a> Guard<'a> {
                 }
                 Notice::Note(text) if self.notes.len() < MAX_NOTES => {
                     self.notes.push(text);
-                    self.summon = true;
+                    self.wake = true;
                 }
                 Notice::Note(_) => {}
             }
@@ -221,7 +184,7 @@ impl<'a> Guard<'a> {
         state.lanes.iter().for_each(|lane| lane.retire());
         state.retired.append(&mut state.lanes);
         state.mux.set_way(Way::Held);
-        (state.broken, state.summon, state.writes_open) = (Some(why), true, false);
+        (state.broken, state.wake, state.writes_open) = (Some(why), true, false);
         state.observed.transport = "";
     }
 
@@ -230,10 +193,13 @@ impl<'a> Guard<'a> {
             return;
         }
         let error = ending.error();
-        if let (Ending::Failed(_), Some(links)) = (&ending, &mut self.links) {
-            let note = Note::Failed {
-                reason: format!("{:.600}", error.to_string()),
-                misuse: error.kind() == ErrorKind::InvalidUsage,
+        if let Some(links) = &mut self.links {
+            let note = match ending {
+                Ending::Spare => Note::Closed,
+                _ => Note::Failed {
+                    reason: format!("{:.600}", error.to_string()),
+                    misuse: error.kind() == ErrorKind::InvalidUsage,
+                },
             };
             if links.rails.is_empty() {
                 note.send(&mut self.mux);
@@ -247,7 +213,7 @@ impl<'a> Guard<'a> {
         let _ = links.as_mut().map(|links| mux.flush(links.control()));
         self.drop_links(error.clone());
         self.mux.fail_all(&error);
-        (self.ending, self.summon) = (Some(ending), true);
+        (self.ending, self.wake) = (Some(ending), true);
     }
 
     /// The state may be half changed, so nothing more is sent. The peer learns of the end from
@@ -261,29 +227,12 @@ impl<'a> Guard<'a> {
             self.end(Ending::Failed(error.clone()));
         });
         self.ending.get_or_insert(Ending::Failed(error));
-        self.session.directory.summon(self.session.token);
+        self.session.directory.wake(self.session.token);
     }
 
     /// The peer as an operator would look for it, and the device that leads there.
     pub fn peer(&self) -> String {
-        let Observed {
-            host,
-            pid,
-            labels,
-            address,
-            ..
-        } = &self.observed;
-        let details = [
-            address.map(|address| address.to_string()),
-            pid.map(|pid| format!("pid {pid}")),
-        ];
-        let labels = Some(labels.clone()).filter(|labels| !labels.is_empty());
-        let details: Vec<_> = details.into_iter().chain([labels]).flatten().collect();
-        format!(
-            "{host} ({}) over {}",
-            details.join(", "),
-            self.session.device.device.name
-        )
+        self.observed.peer(&self.session.device.device.name)
     }
 
     /// `error`, with the peer and the device in front.
@@ -303,15 +252,15 @@ impl Drop for Guard<'_> {
             self.drop_links(Error::remote("a comm was ended in mid-transfer"));
         }
         if self.mux.lane_work() > 0 {
-            self.summon |= !std::mem::replace(&mut self.wants_lanes, true);
+            self.wake |= !std::mem::replace(&mut self.wants_lanes, true);
             self.call_lanes(None);
         }
         let state = &mut *self.state;
         let unattended =
             !state.ticking && (state.polled || state.mux.has_news() || state.mux.lane_work() > 0);
-        if std::mem::take(&mut state.summon) || (unattended && state.links.is_some()) {
+        if std::mem::take(&mut state.wake) || (unattended && state.links.is_some()) {
             state.ticking = true;
-            self.session.directory.summon(self.session.token);
+            self.session.directory.wake(self.session.token);
         }
     }
 }

@@ -17,7 +17,6 @@ use super::frame::{Frame, MAX_FRAME};
 use super::handle::{HANDLE_LEN, Handle};
 use super::{LINE, MAGIC, MAX_EAGER, MAX_MESSAGE, Outbox, VERSION};
 use crate::Result;
-pub use crate::session::hostile_notes as notes;
 use crate::sys::lock;
 use crate::transport::{Link, OneSided, Operation};
 

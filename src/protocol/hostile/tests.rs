@@ -38,11 +38,6 @@ fn a_whole_mux_and_a_lane() {
     run(super::mux, 2000, 600);
 }
 
-#[test]
-fn notes() {
-    run(super::notes, 500, 400);
-}
-
 fn linked() -> (Mux, Pipe, CommId) {
     let mut mux = Mux::default();
     mux.resume(1, 0, &[], Way::Lanes).unwrap();

@@ -74,7 +74,7 @@ impl<'a> Guard<'a> {
 
     /// Moves the lanes that have no worker, with the lock released meanwhile. Unless `thorough`,
     /// it passes over those that are unlikely to have anything.
-    pub(in crate::session) fn drive_own_lanes(mut self, thorough: bool) -> Self {
+    pub fn drive_own_lanes(mut self, thorough: bool) -> Self {
         let session = self.session;
         self.rounds = self.rounds.wrapping_add(1);
         for index in 0..self.lanes.len() {

@@ -16,12 +16,27 @@ use interfaces::Interface;
 use link::TcpLink;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
-use super::{Device, Link, LinkOptions, Transport};
+use super::{Device, Link, LinkOptions, LinkStatus, Transport};
 use crate::sys::Fd;
 use crate::{Error, Result};
 
 /// With its headers, it is within the 1280 bytes that IPv6 asks of every link.
 const SMALL_SEGMENT: u32 = 1200;
+
+/// What the kernel knows about a connection.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Reading {
+    pub status: LinkStatus,
+    /// The shortest round trip, which no queue or late reply has lengthened.
+    pub distance: Option<Duration>,
+    /// Packets of data sent, and bytes that the peer has acknowledged.
+    pub packets: u64,
+    pub acknowledged: u64,
+    /// The time since any acknowledgement.
+    pub unheard: Duration,
+    /// Bytes wait for room at the peer, and none is on its way.
+    pub window_closed: bool,
+}
 
 /// The transport that every host has. A link's address is a socket address, as text.
 pub(crate) struct Tcp {
@@ -157,10 +172,20 @@ impl Tcp {
         }
     }
 
-    /// The shortest round trip that `link` has seen, which no queue or late reply has lengthened.
-    pub fn distance(&self, link: &dyn Link) -> Duration {
-        let seen = link.descriptor().map(|fd| link::info(fd).tcpi_min_rtt);
-        Duration::from_micros(seen.filter(|&time| time != u32::MAX).unwrap_or(0).into())
+    pub fn read(link: &mut dyn Link) -> Reading {
+        let status = link.status();
+        let Some(info) = link.descriptor().map(link::info) else {
+            return Reading::default();
+        };
+        let distance = Some(info.tcpi_min_rtt).filter(|time| ![0, u32::MAX].contains(time));
+        Reading {
+            distance: distance.map(|time| Duration::from_micros(time.into())),
+            packets: info.tcpi_data_segs_out.into(),
+            acknowledged: info.tcpi_bytes_acked,
+            unheard: Duration::from_millis(info.tcpi_last_ack_recv.into()),
+            window_closed: status.backlog > 0 && info.tcpi_unacked == 0,
+            status,
+        }
     }
 
     /// Takes a lane that is not yet connected off BBR, until [`Link::pace`] finds that BBR suits it.

@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::network::handshake;
 use crate::events::Event;
 use crate::protocol::handshake::{Handshake, Progress, Reply, Request, Verdict};
 use crate::session::Directory;
@@ -34,8 +35,9 @@ pub struct Caller {
     since: Instant,
 }
 
-pub struct Door {
+pub struct Acceptor {
     directory: Arc<Directory>,
+    tcp: Arc<Tcp>,
     listeners: Vec<Listener>,
     /// By token, and so oldest first.
     waiting: BTreeMap<u64, Caller>,
@@ -53,13 +55,14 @@ fn spare() -> Option<Fd<File>> {
     Fd::open(|| File::open("/dev/null")).ok()
 }
 
-impl Door {
+impl Acceptor {
     /// A listener's token is its interface's index.
-    pub fn new(directory: Arc<Directory>, listeners: Vec<Listener>) -> Result<Self> {
+    pub fn new(directory: Arc<Directory>, tcp: Arc<Tcp>, listeners: Vec<Listener>) -> Result<Self> {
         let capacity =
             (sys::soft_limit(libc::RLIMIT_NOFILE as _) as usize / 4).clamp(8, MOST_WAITING);
-        let door = Self {
+        let acceptor = Self {
             directory,
+            tcp,
             listeners,
             waiting: BTreeMap::new(),
             capacity,
@@ -69,8 +72,8 @@ impl Door {
             strays: 0,
             mismatches: 0,
         };
-        door.watch_listeners()?;
-        Ok(door)
+        acceptor.watch_listeners()?;
+        Ok(acceptor)
     }
 
     fn watch_listeners(&self) -> Result<()> {
@@ -83,9 +86,9 @@ impl Door {
     }
 
     /// Deals with what the poller reported. Returns a caller that has made its request.
-    pub fn handle(&mut self, token: u64, tcp: &Tcp, now: Instant) -> Option<(Caller, Request)> {
+    pub fn handle(&mut self, token: u64, now: Instant) -> Option<(Caller, Request)> {
         if (token as usize) < self.listeners.len() {
-            self.accept(token as usize, tcp, now);
+            self.accept(token as usize, now);
             return None;
         }
         let error = match self.waiting.get_mut(&token)?.handshake.advance() {
@@ -99,7 +102,7 @@ impl Door {
         None
     }
 
-    fn accept(&mut self, interface: usize, tcp: &Tcp, now: Instant) {
+    fn accept(&mut self, interface: usize, now: Instant) {
         for taken in 0..BATCH {
             // Only the first is known to exist, and `accept` wants a descriptor even for none.
             if taken > 0 && self.waiting.len() >= self.capacity {
@@ -108,48 +111,46 @@ impl Door {
             if self.waiting.len() >= self.capacity && !self.make_room(now) {
                 return self.rest(now);
             }
-            let accepted = match tcp.accept(&self.listeners[interface]) {
-                Err(error) if taken == 0 => self.accept_despite(error, interface, tcp, now),
+            let accepted = match self.tcp.accept(&self.listeners[interface]) {
+                Err(error) if taken == 0 => self.accept_despite(error, interface, now),
                 accepted => accepted.ok().flatten(),
             };
             let Some((link, from)) = accepted else { return };
-            *lock(&self.directory.starved) = None;
-            let (directory, token) = (&self.directory, self.directory.token());
-            let watched = link
-                .descriptor()
-                .map(|fd| directory.poller.watch(fd, token, Interest::Edges));
-            if let (Some(Ok(())), Ok(nonce)) = (watched, sys::random()) {
-                let handshake = Handshake::new(
-                    link,
-                    false,
-                    directory.process,
-                    nonce,
-                    directory.settings.key,
-                );
-                self.waiting.insert(
-                    token,
-                    Caller {
-                        handshake,
-                        interface,
-                        from,
-                        since: now,
-                    },
-                );
-            }
+            self.admit(link, interface, from, now);
         }
+    }
+
+    /// Starts the handshake of a new connection, and returns its token.
+    pub fn admit(
+        &mut self,
+        link: Box<dyn Link>,
+        interface: usize,
+        from: SocketAddr,
+        since: Instant,
+    ) -> Option<u64> {
+        let (directory, token) = (&self.directory, self.directory.token());
+        *lock(&directory.starved) = None;
+        let handshake = handshake(directory, link, false, token).ok()?;
+        let caller = Caller {
+            handshake,
+            interface,
+            from,
+            since,
+        };
+        self.waiting.insert(token, caller);
+        Some(token)
     }
 
     fn accept_despite(
         &mut self,
         mut error: Error,
         interface: usize,
-        tcp: &Tcp,
         now: Instant,
     ) -> Option<(Box<dyn Link>, SocketAddr)> {
         if error.errno() == Some(libc::EINVAL) {
             // It was destroyed from outside, as by `ss -K`. Peers know only its port.
             let port = self.listeners[interface].address.port();
-            match tcp.listen(interface, Some(port..=port)) {
+            match self.tcp.listen(interface, Some(port..=port)) {
                 Ok(listener) => {
                     self.listeners[interface] = listener;
                     self.rest(now);
@@ -159,12 +160,12 @@ impl Door {
             }
         } else if self.spare.take().is_some() {
             self.shortage = Some(error.clone());
-            if let Ok(accepted) = tcp.accept(&self.listeners[interface]) {
+            if let Ok(accepted) = self.tcp.accept(&self.listeners[interface]) {
                 return accepted;
             }
         }
         if self.waiting.is_empty() {
-            lock(&self.directory.starved).get_or_insert((error, now));
+            lock(&self.directory.starved).get_or_insert((error, Instant::now()));
         }
         if !self.make_room(now) {
             self.rest(now);
@@ -244,7 +245,7 @@ impl Door {
     }
 
     /// Does what is due, and returns when more is.
-    pub fn tend(&mut self, now: Instant) -> Option<Instant> {
+    pub fn tick(&mut self, now: Instant) -> Option<Instant> {
         self.shortage();
         while let Some((&token, _)) = self
             .waiting

@@ -1,6 +1,6 @@
 //! Which device here to join with which at the peer.
 
-use super::FabricOffer;
+use super::note::FabricOffer;
 use crate::protocol::MAX_RAILS;
 
 /// A device of ours and one of theirs.

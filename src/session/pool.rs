@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use super::lane::{Lane, Place};
 use crate::protocol::lane::Step;
-use crate::session::{Lane, Place};
 use crate::settings::Settings;
 use crate::sys::cpu::Cores;
 use crate::sys::{self, Interest, Mailbox, Poller, lock};

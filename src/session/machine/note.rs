@@ -14,7 +14,7 @@ pub const MAX_LISTED: usize = 64;
 pub enum Note {
     /// Each end's first words.
     About(About),
-    /// The founder's half of some fabric links.
+    /// The initiator's half of some fabric links.
     Propose {
         round: u32,
         links: Vec<Proposal>,
@@ -31,12 +31,14 @@ pub enum Note {
     Checked {
         round: u32,
     },
-    /// The founder has stopped holding messages for the fabric.
+    /// The initiator has stopped holding messages for the fabric.
     Fallback {
         reason: String,
     },
     /// Gives an idle fabric link something to fail at.
     Ping,
+    /// Last words: the session has no comms left, or has failed.
+    Closed,
     Failed {
         reason: String,
         misuse: bool,
@@ -69,7 +71,7 @@ pub struct FabricOffer {
     pub required: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Proposal {
     /// The device that the other end is to use.
     pub device: usize,

@@ -1,0 +1,587 @@
+//! The states of a session, and what moves it from one to the next.
+
+use std::time::{Duration, Instant};
+
+use super::fabric::Fabric;
+use super::health::Health;
+use super::io::{Action, Begin, Cx, Demand, Ending, Event, LinkId, Step};
+use super::lanes::Lanes;
+use super::link::{Dial, Phase};
+use super::note::{About, MAX_LISTED, Note};
+use super::paths::{Paths, SWALLOWS};
+use super::route::Route;
+use super::search::{Reason, Search};
+use super::timers::*;
+use crate::events::Event as Report;
+use crate::protocol::bulk::Way;
+use crate::protocol::epoch::{Standing, judge};
+use crate::protocol::handshake::{Purpose, Reply, Request, Verdict};
+use crate::protocol::liveness::WastedEpochs;
+use crate::transport::LinkStatus;
+use crate::transport::tcp::Reading;
+use crate::{Error, ErrorKind, Result};
+
+pub const STALE: &str = "the handle is stale: its listener was closed or has been used, as after an abort on that rank; see its log";
+
+pub enum State {
+    /// It has not dialled or been dialled yet.
+    New,
+    /// There are no links. The outage is `None` at the start, and during a move that was planned.
+    Down(Search, Option<Outage>),
+    Up(Epoch),
+    /// The links are in use while a replacement is sought.
+    Probing(Epoch, Search, Reason),
+    Closed(Ending),
+}
+
+/// When and why traffic stopped.
+type Outage = (Instant, Error);
+
+/// One set of links.
+pub struct Epoch {
+    on_fabric: bool,
+    lanes: Lanes,
+    lane_routes: Vec<Route>,
+    /// It has gone silent once, which is counted against its path.
+    struck: bool,
+    /// Where the control stream ended when a fabric link was last known to have work, and the time.
+    pinged: (u64, Instant),
+}
+
+#[derive(Default)]
+struct Warned {
+    damaged: bool,
+    small_packets: bool,
+    stalled: bool,
+}
+
+pub struct Life {
+    pub state: State,
+    paths: Paths,
+    health: Health,
+    fabric: Option<Fabric>,
+    wasted: WastedEpochs,
+    /// This end dialled the latest epoch, so the peer is known to have reached it.
+    dialled: bool,
+    sampled: Instant,
+    /// How far large messages had come at the last look, since when, and the time of that look.
+    bulk: (Option<u64>, Instant, Instant),
+    idle_since: Option<Instant>,
+    warned: Warned,
+}
+
+impl Life {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            state: State::New,
+            paths: Paths::default(),
+            health: Health::new(now),
+            fabric: None,
+            wasted: WastedEpochs::default(),
+            dialled: false,
+            sampled: now,
+            bulk: (None, now, now),
+            idle_since: None,
+            warned: Warned::default(),
+        }
+    }
+
+    /// An error ends the session.
+    pub fn handle(&mut self, event: Event, cx: &mut Cx<'_>) -> Result<()> {
+        match event {
+            _ if matches!(self.state, State::Closed(_)) => {}
+            Event::Tick(demand) => self.tick(demand, cx)?,
+            Event::Addresses(list) if self.paths.primary.is_none() => self.learn(&list, 1, cx),
+            Event::Link(id, step, reading) => self.update(id, step, reading, cx)?,
+            Event::Request(id, request, route) => self.answer(id, request, route, cx)?,
+            Event::Superseded if cx.mux.epoch() == 0 => self.state = State::Closed(Ending::Spare),
+            Event::Lost(why) => self.lost(why, cx),
+            Event::Note(text) => self.read(&text, cx)?,
+            Event::Sample(sockets, fabric) => self.sample(sockets, &fabric, cx),
+            Event::Addresses(_) | Event::Superseded => {}
+        }
+        Ok(())
+    }
+
+    /// Whether the peer may be acting on a request for an epoch.
+    pub fn is_asking(&self) -> bool {
+        self.paths.reached(Phase::Requested).is_some()
+    }
+
+    fn epoch(&mut self) -> Option<&mut Epoch> {
+        match &mut self.state {
+            State::Up(epoch) | State::Probing(epoch, ..) => Some(epoch),
+            _ => None,
+        }
+    }
+
+    fn tick(&mut self, demand: Demand, cx: &mut Cx<'_>) -> Result<()> {
+        cx.mux.outbox().check()?;
+        self.idle_since = (cx.mux.live_comms() == 0).then(|| self.idle_since.unwrap_or(cx.now));
+        let limit = IDLE[usize::from(!cx.mux.was_used())];
+        if (self.idle_since).is_some_and(|since| demand.finalized || cx.is_due(since + limit)) {
+            self.state = State::Closed(Ending::Spare);
+            return Ok(());
+        }
+        self.ask_for_sample(cx);
+        if let State::Up(epoch) | State::Probing(epoch, ..) = &mut self.state {
+            if let Some(fabric) = &mut self.fabric {
+                fabric.tick(cx)?;
+            }
+            if !epoch.on_fabric && !cx.shared.held && cx.mux.is_resumed() {
+                let (routes, small) = (&epoch.lane_routes, self.health.small_packets);
+                epoch.lanes.tick(demand, routes, small, cx);
+            }
+        }
+        let wanted = self.reason_to_search(cx);
+        // A stopped peer keeps its one connection, or its queue of them would fill.
+        let held =
+            (self.paths.reached(Phase::Connected)).is_some_and(|it| it.phase != Phase::Ready);
+        self.state = match (std::mem::replace(&mut self.state, State::New), wanted) {
+            (State::New, _) => State::Down(Search::new(&mut self.paths, cx), None),
+            (state @ State::Probing(_, _, reason), _) if wanted == Some(reason) => state,
+            (state @ State::Probing(_, _, Reason::Silent), _) if held => state,
+            (State::Up(epoch) | State::Probing(epoch, ..), Some(reason)) => {
+                State::Probing(epoch, Search::new(&mut self.paths, cx), reason)
+            }
+            (State::Probing(epoch, ..), None) => {
+                self.paths.reset(Duration::ZERO, cx);
+                State::Up(epoch)
+            }
+            (state, _) => state,
+        };
+        self.search(cx)
+    }
+
+    fn reason_to_search(&mut self, cx: &Cx<'_>) -> Option<Reason> {
+        // Working fabric links show that the peer is there, whatever has become of TCP.
+        let on_tcp = !self.epoch()?.on_fabric;
+        if on_tcp && self.health.is_silent(cx) {
+            Some(Reason::Silent)
+        } else if self.fabric.as_ref().and_then(Fabric::chosen).is_some() {
+            Some(Reason::Fabric)
+        } else if on_tcp && self.health.loss > 0 {
+            Some(Reason::Lossy)
+        } else {
+            (on_tcp && cx.config.initiator && self.paths.rank() > Some(0)).then_some(Reason::Better)
+        }
+    }
+
+    fn search(&mut self, cx: &mut Cx<'_>) -> Result<()> {
+        let silence = self.silence(cx);
+        let (search, reason, outage) = match &mut self.state {
+            State::Down(search, outage) => (search, Reason::Down, outage.as_ref()),
+            State::Probing(_, search, reason) => (search, *reason, silence.as_ref()),
+            _ => return Ok(()),
+        };
+        if let Some(at) = search.tick(reason, &mut self.paths, &mut self.health, cx)? {
+            self.request(at, cx);
+            return Ok(());
+        }
+        match (reason, &mut self.fabric) {
+            (Reason::Down | Reason::Silent, _) => {
+                search.verdict(reason, outage.map(|outage| &outage.1), &self.paths, cx)
+            }
+            (Reason::Fabric, Some(fabric))
+                if cx.has_run(FABRIC_SWITCH, search.heard)
+                    && self.paths.reached(Phase::Connected).is_none() =>
+            {
+                fabric.call_off(&self.paths.account(cx), cx)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The outage that the links in use amount to, if they are silent.
+    fn silence(&self, cx: &Cx<'_>) -> Option<Outage> {
+        let silent = matches!(self.state, State::Probing(_, _, Reason::Silent));
+        let why = || Error::remote(format_args!("{} went silent", cx.observed.route));
+        silent.then(|| {
+            (
+                cx.now.checked_sub(self.health.silence).unwrap_or(cx.now),
+                why(),
+            )
+        })
+    }
+
+    /// Gives up the links, if there are any. `why` is `None` if that was planned.
+    fn go_down(&mut self, why: Option<Error>, cx: &mut Cx<'_>) {
+        let outage = self.silence(cx).or(why.map(|why| (cx.now, why)));
+        if let Some(epoch) = self.epoch() {
+            epoch.lanes.close(cx);
+            cx.act(Action::DropLinks);
+            cx.observed.transport = "";
+        }
+        self.state = match std::mem::replace(&mut self.state, State::New) {
+            State::Down(search, first) => State::Down(search, first.or(outage)),
+            // Its connections may be all that shows a stopped peer to be alive.
+            State::Probing(_, search, Reason::Silent) => State::Down(search, outage),
+            _ => State::Down(Search::new(&mut self.paths, cx), outage),
+        };
+    }
+
+    fn lost(&mut self, why: Error, cx: &mut Cx<'_>) {
+        if cx.mux.live_comms() == 0 {
+            self.state = State::Closed(Ending::Spare);
+            return;
+        }
+        let (peer, error) = (&cx.peer(), &why);
+        let damaged = why.errno() == Some(libc::EBADMSG);
+        if damaged && !std::mem::replace(&mut self.warned.damaged, true) {
+            cx.log(Report::Damaged { peer, error });
+        }
+        let planned = (self.fabric.as_mut()).is_some_and(|fabric| fabric.lost(&why, cx));
+        if !planned {
+            cx.log(Report::LinkLost { peer, error });
+        }
+        self.go_down((!planned).then_some(why), cx);
+    }
+
+    /// Commits to the path `at`, on which the peer has answered.
+    fn request(&mut self, at: usize, cx: &mut Cx<'_>) {
+        let mut dial = std::mem::replace(&mut self.paths.all[at].dial, Dial::new(cx.now));
+        for (other, path) in self.paths.all.iter_mut().enumerate() {
+            if other < at && path.dial.phase != Phase::Waiting {
+                path.dial.error.get_or_insert_with(super::link::no_answer);
+            }
+            path.dial.close(Duration::ZERO, cx);
+        }
+        let lossy = self.health.loss;
+        let loss = self.paths.in_use().map_or(0, |path| {
+            path.loss = path.loss.max(lossy);
+            path.loss
+        });
+        self.go_down(None, cx);
+        let purpose = match cx.mux.epoch() {
+            0 => Purpose::Initiate,
+            _ => Purpose::Resume,
+        };
+        let fabric = self.fabric.as_ref().and_then(Fabric::chosen);
+        let path = &mut self.paths.all[at];
+        dial.request(purpose, path.route, (0, fabric.unwrap_or((0, 0)), loss), cx);
+        path.dial = dial;
+        cx.wake(cx.now);
+    }
+
+    fn update(&mut self, id: LinkId, step: Step, reading: Reading, cx: &mut Cx<'_>) -> Result<()> {
+        if let Some(fabric) = &mut self.fabric {
+            fabric.update(id, &step, &reading, cx);
+        }
+        let Some(at) = self.paths.all.iter().position(|path| path.dial.is(id)) else {
+            if let Some(epoch) = self.epoch() {
+                epoch.lanes.update(id, step, reading, cx);
+            }
+            return Ok(());
+        };
+        let (search, reason) = match &mut self.state {
+            State::Down(search, _) => (search, Reason::Down),
+            State::Probing(_, search, reason) => (search, *reason),
+            _ => return Ok(()),
+        };
+        let path = &mut self.paths.all[at];
+        if cx.mux.epoch() == 0 {
+            cx.shared.round_trip = reading.distance.unwrap_or(cx.shared.round_trip);
+        }
+        path.dial.update(&step, reading, cx.now);
+        let reply = match step {
+            Step::Replied(reply) => reply,
+            Step::Failed(error) => {
+                return search.fail(reason, at, Some(error), &mut self.paths, cx);
+            }
+            _ => return Ok(()),
+        };
+        match reply.verdict {
+            Verdict::Unknown => {
+                let why = match cx.mux.epoch() {
+                    0 => STALE,
+                    _ => "it has given up on this connection; see that rank's log",
+                };
+                self.state = State::Closed(Ending::Unknown(Error::remote(why)));
+            }
+            _ if path.dial.phase == Phase::Probing => {
+                search.probed(reason, at, &mut self.paths, cx)
+            }
+            Verdict::Welcome => {
+                path.dial = Dial::new(cx.now);
+                let chosen = self.fabric.as_ref().and_then(Fabric::chosen);
+                let fabric = self.take_fabric(chosen.filter(|_| reply.on_fabric), cx);
+                let (route, place) = (self.paths.all[at].route, (reply.epoch, reply.received));
+                self.dialled = true;
+                return self.begin(id, fabric, route, (place.0.get(), place.1.get()), cx);
+            }
+            Verdict::Busy | Verdict::Full => {
+                let why = Error::remote("the peer was busy");
+                return search.fail(reason, at, Some(why), &mut self.paths, cx);
+            }
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, id: LinkId, ask: Request, route: Route, cx: &mut Cx<'_>) -> Result<()> {
+        let own = self.paths.reached(Phase::Requested);
+        let standing = Standing {
+            initiator: cx.config.initiator,
+            // The reply to an old request may be lost for good.
+            asking: own.is_some_and(|dial| cx.now < dial.since + 2 * cx.time(SILENCE)),
+            confirmed: self.dialled,
+            linked: self.epoch().is_some(),
+        };
+        let Some(epoch) = judge(&ask, standing, cx.mux) else {
+            cx.act(Action::Reply(id, Reply::new(Verdict::Busy)));
+            cx.act(Action::Close(id));
+            return Ok(());
+        };
+        let mut reply = Reply::new(Verdict::Welcome);
+        if ask.purpose == Purpose::Lane {
+            cx.act(Action::Reply(id, reply));
+            cx.act(Action::AddLane {
+                link: id,
+                number: ask.lane,
+                outgoing: false,
+            });
+            return Ok(());
+        }
+        if standing.linked {
+            self.go_down(None, cx);
+            cx.act(Action::Repeat(Box::new(Event::Request(id, ask, route))));
+            return Ok(());
+        }
+        let fabric = self.take_fabric(Some((ask.round.get(), ask.fabric_links.get())), cx);
+        (reply.epoch, reply.received) = (epoch.into(), cx.mux.received().into());
+        reply.on_fabric = !fabric.is_empty();
+        cx.act(Action::Reply(id, reply));
+        if let Some(path) = self.paths.in_use() {
+            path.loss = path.loss.max(ask.loss.min(SWALLOWS));
+        }
+        self.dialled = false;
+        self.begin(id, fabric, route, (epoch, ask.received.get()), cx)
+    }
+
+    fn take_fabric(&mut self, wanted: Option<(u32, u32)>, cx: &mut Cx<'_>) -> Vec<Dial> {
+        let take = |fabric: &mut Fabric| fabric.begin_epoch(wanted.unwrap_or((0, 0)), cx);
+        self.fabric.as_mut().map(take).unwrap_or_default()
+    }
+
+    /// Starts `epoch`, in which the peer has `received` so much.
+    fn begin(
+        &mut self,
+        socket: LinkId,
+        fabric: Vec<Dial>,
+        route: Route,
+        (epoch, received): (u32, u64),
+        cx: &mut Cx<'_>,
+    ) -> Result<()> {
+        let outage = match &mut self.state {
+            State::Down(_, outage) => outage.take(),
+            _ => None,
+        };
+        let on_fabric = !fabric.is_empty();
+        let way = match (on_fabric, cx.shared.held) {
+            (true, _) => Way::Logged,
+            (_, true) => Way::Held,
+            _ => Way::Lanes,
+        };
+        cx.act(Action::Begin(Begin {
+            socket,
+            fabric: fabric.iter().map(|dial| dial.id).collect(),
+            epoch,
+            received,
+            way,
+        }));
+
+        let detour = self.change_path(route, outage.as_ref(), cx);
+        let tcp = (self.paths.current.unwrap_or(route)).describe(&cx.config.interfaces);
+        (cx.observed.transport, cx.observed.route) = match (&self.fabric, fabric.first()) {
+            (Some(fabric), Some(first)) => (fabric.name, first.reading.status.route.clone()),
+            _ => ("tcp", tcp),
+        };
+        let (peer, route) = (&cx.peer(), &cx.observed.route.clone());
+        if let Some(after) = outage.as_ref().map(|(since, _)| cx.now - *since) {
+            cx.observed.recoveries += 1;
+            cx.log(Report::Reconnected { peer, route, after });
+        }
+        match detour {
+            _ if on_fabric => cx.log(Report::OnFabric { peer, route }),
+            Some(Some(ref why)) => cx.log(Report::Rerouted { peer, route, why }),
+            Some(None) => cx.log(Report::Returned { peer, route }),
+            None => {}
+        }
+        self.state = State::Up(Epoch {
+            on_fabric,
+            lanes: Lanes::default(),
+            lane_routes: self.paths.lane_routes(),
+            struck: false,
+            pinged: (0, cx.now),
+        });
+
+        let mut marks = cx.mux.marks();
+        // The fabric has its own deadlines.
+        marks.bulk = marks.bulk.filter(|_| way == Way::Lanes);
+        let Some(time) = (self.wasted).begin_epoch(marks, cx.now, cx.config.peer_timeout) else {
+            return Ok(());
+        };
+        let last = outage.map_or(String::new(), |(_, why)| format!(" (last: {why})"));
+        Err(Error::remote(format_args!(
+            "for {time:.1?} connections have opened but their data has not arrived{last}; \
+             check the MTU along the whole path, and firewalls that look into traffic"
+        )))
+    }
+
+    /// If traffic has left the best path, returns why. If it has come back, returns `Some(None)`.
+    fn change_path(
+        &mut self,
+        route: Route,
+        outage: Option<&Outage>,
+        cx: &mut Cx<'_>,
+    ) -> Option<Option<String>> {
+        let (old, old_rank) = (self.paths.current, self.paths.rank());
+        let why = match (self.paths.in_use().map(|path| path.loss), outage) {
+            (Some(loss @ 1..SWALLOWS), _) => format!("it loses {loss} % of its packets"),
+            (_, Some((_, why))) => why.to_string(),
+            (Some(_), None) => "the peer found no way through".into(),
+            (None, None) => self.paths.account(cx),
+        };
+        self.paths.reset(Duration::ZERO, cx);
+        self.paths.take(route);
+        self.health.begin_epoch();
+        if old == self.paths.current {
+            return None;
+        }
+        self.health = Health::new(cx.now);
+        let rank = self.paths.rank()?;
+        if let Some(left) = (self.paths.all[..rank].iter_mut()).find(|it| Some(it.route) == old) {
+            left.avoid(2, cx.now);
+        }
+        match (old_rank, rank) {
+            (None | Some(0), 1..) if !why.is_empty() => Some(Some(why)),
+            (Some(1..), 0) => Some(None),
+            _ => None,
+        }
+    }
+
+    fn learn(&mut self, addresses: &[std::net::SocketAddr], members: usize, cx: &mut Cx<'_>) {
+        self.paths.reset(Duration::ZERO, cx);
+        self.paths.learn(addresses, members, cx);
+        let routes = self.paths.lane_routes();
+        if let Some(epoch) = self.epoch() {
+            epoch.lane_routes = routes;
+        }
+    }
+
+    fn read(&mut self, text: &[u8], cx: &mut Cx<'_>) -> Result<()> {
+        let malformed = |cause| Error::remote(format_args!("its note is malformed: {cause}"));
+        match serde_json::from_slice(text).map_err(malformed)? {
+            Note::About(about) if cx.observed.pid.is_none() => return self.meet(about, cx),
+            Note::Closed => self.state = State::Closed(Ending::Spare),
+            Note::Failed { reason, misuse } => {
+                let kinds = [ErrorKind::Remote, ErrorKind::InvalidUsage];
+                let text = format!("the peer gave up, saying of this host: {reason:.600}");
+                return Err(Error::new(kinds[usize::from(misuse)], text));
+            }
+            note => _ = self.fabric.as_mut().map(|fabric| fabric.handle(note, cx)),
+        }
+        Ok(())
+    }
+
+    fn meet(&mut self, mut about: About, cx: &mut Cx<'_>) -> Result<()> {
+        about.addresses.truncate(MAX_LISTED);
+        let short = |text: &str| text.chars().take(128).collect::<String>();
+        let seen = &mut *cx.observed;
+        (seen.host, seen.labels) = (short(&about.host), short(&about.labels));
+        (seen.pid, seen.address) = (Some(about.pid), about.addresses.first().copied());
+        if about.tuning != cx.config.tuning {
+            let (peer, theirs, ours) = (&cx.peer(), &short(&about.tuning), &cx.config.tuning);
+            cx.log(Report::TuningDiffers { peer, theirs, ours });
+        }
+        self.learn(&about.addresses, about.members, cx);
+        self.fabric = Fabric::new(about.fabric, cx)?;
+        Ok(())
+    }
+
+    fn ask_for_sample(&mut self, cx: &mut Cx<'_>) {
+        let mut stalled = false;
+        if cx.mux.moving() > 0 && self.epoch().is_some_and(|epoch| !epoch.on_fabric) {
+            let (mark, since, looked) = &mut self.bulk;
+            if cx.now >= *looked + SAMPLE_LANES {
+                let new = cx.mux.marks().bulk;
+                if std::mem::replace(mark, new) != new {
+                    *since = cx.now;
+                }
+                *looked = cx.now;
+                stalled = cx.now > *since && cx.now < *since + SAMPLE[0];
+            }
+            if cx.now < *since + SAMPLE[0] {
+                cx.wake(*looked + SAMPLE_LANES);
+            }
+        }
+        let idle = cx.mux.open_requests() + cx.mux.moving() == 0
+            && cx.mux.is_acknowledged()
+            && matches!(self.state, State::Up(_));
+        let period = SAMPLE[usize::from(idle)];
+        if stalled || cx.now >= self.sampled + period {
+            self.sampled = cx.now;
+            cx.act(Action::Sample(self.fabric.is_some()));
+        }
+        cx.wake(self.sampled + period);
+    }
+
+    fn sample(&mut self, sockets: Vec<(Option<u8>, Reading)>, fabric: &[LinkStatus], cx: &mut Cx) {
+        cx.observed.waiting = cx.mux.longest_wait(cx.now);
+        let waiting = cx.observed.waiting;
+        let answers = match &self.state {
+            State::Down(search, _) | State::Probing(_, search, Reason::Silent) => {
+                cx.now - search.heard <= 2 * SAMPLE[0]
+                    && self.paths.reached(Phase::Connected).is_some()
+            }
+            _ => true,
+        };
+        match waiting.filter(|waiting| waiting.age >= cx.config.peer_timeout) {
+            None => self.warned.stalled = false,
+            Some(waiting) if answers && !std::mem::replace(&mut self.warned.stalled, true) => {
+                let what = if waiting.sending { "receive" } else { "send" };
+                let (peer, age) = (&cx.peer(), waiting.age);
+                cx.log(Report::Stalled { peer, what, age });
+            }
+            Some(_) => {}
+        }
+        let (State::Up(epoch) | State::Probing(epoch, ..), Some((_, control))) =
+            (&mut self.state, sockets.first())
+        else {
+            return;
+        };
+        cx.observed.round_trip = fabric.first().unwrap_or(&control.status).round_trip;
+        self.health.sample(sockets, cx);
+        if epoch.on_fabric {
+            let (limit, outbox) = (cx.time(FABRIC_SILENCE), cx.mux.outbox());
+            // Nothing is gained by queueing pings for a peer that is stopped.
+            if outbox.end() != epoch.pinged.0 || outbox.unsent() > 0 {
+                epoch.pinged = (outbox.end(), cx.now);
+            } else if cx.now >= epoch.pinged.1 + limit {
+                Note::Ping.send(cx.mux);
+            }
+            if let Some(status) = fabric.iter().find(|status| status.silent_for >= limit) {
+                self.lost(Error::remote(format!("{} went silent", status.route)), cx);
+            }
+            return;
+        }
+
+        // A path whose new connections go silent too, before they have carried anything, drops
+        // large packets, or else all but handshakes.
+        let (health, stuck) = (&mut self.health, self.wasted.is_stuck(cx.mux.marks()));
+        let silent = health.is_silent(cx);
+        let excused = health.window_closed || health.is_congested(cx);
+        if silent && !excused && !std::mem::replace(&mut epoch.struck, true) {
+            health.strikes = if stuck { health.strikes + 1 } else { 1 };
+            health.small_packets |= health.strikes > 1;
+            if let Some(path) = self.paths.in_use().filter(|_| health.strikes > 2) {
+                path.loss = SWALLOWS;
+            }
+        } else if !silent && !stuck {
+            health.strikes = 0;
+            if health.small_packets && !std::mem::replace(&mut self.warned.small_packets, true) {
+                let peer = &cx.peer();
+                cx.log(Report::SmallPackets { peer });
+            }
+        }
+    }
+}
