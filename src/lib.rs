@@ -46,6 +46,8 @@ mod progress;
 pub mod protocol;
 mod session;
 pub mod settings;
+#[cfg(test)]
+mod simulation;
 mod sys;
 pub mod transport;
 mod tuner;

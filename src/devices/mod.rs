@@ -87,6 +87,32 @@ impl Devices {
         })
     }
 
+    /// The devices of a simulated host.
+    #[cfg(test)]
+    pub fn imagine(
+        interfaces: Vec<Interface>,
+        fabric: Option<Arc<dyn Transport>>,
+        gpu: bool,
+    ) -> Self {
+        let device = Device {
+            gpu_memory: gpu,
+            ..interfaces[0].device.clone()
+        };
+        let (members, parts) = (vec![0], vec![0]);
+        let devices = vec![Arc::new(Offered {
+            device,
+            members,
+            parts,
+        })];
+        Self {
+            allowed: (0..fabric.as_ref().map_or(1, |it| it.devices().len())).collect(),
+            offered: Mutex::new(List { devices, shown: 1 }),
+            fusion: fusion::Policy::Asked,
+            interfaces,
+            fabric,
+        }
+    }
+
     /// Every interface that the filter allows; never empty.
     pub fn interfaces(&self) -> &[Interface] {
         &self.interfaces

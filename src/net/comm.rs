@@ -39,10 +39,7 @@ impl Comm {
 
     /// Ends this comm's access to `region`. If a request still needs it, the comm fails.
     pub fn deregister(&self, region: &Region) {
-        let failed = self.session.lock().mux.withdraw(self.id, region);
-        if failed {
-            self.session.fence();
-        }
+        self.session.withdraw(self.id, region);
     }
 
     /// Ends the comm at both ends with `error`.
@@ -70,11 +67,7 @@ impl Comm {
 
 impl Drop for Comm {
     fn drop(&mut self) {
-        let mut state = self.session.lock();
-        state.mux.release(self.id);
-        state.transmit();
-        drop(state);
-        self.session.fence();
+        self.session.release(self.id);
     }
 }
 

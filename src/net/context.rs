@@ -1,6 +1,6 @@
 //! One communicator's view of the plugin: listening, connecting and accepting.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -11,8 +11,8 @@ use super::{Comm, HANDLE_LEN, Host, RecvComm, SendComm};
 use crate::Result;
 use crate::events::Log;
 use crate::protocol::handle::Handle;
-use crate::protocol::handshake::{SessionId, comm_proofs};
-use crate::session::{Directory, Ending, Listen, Pair, Scope};
+use crate::protocol::handshake::SessionId;
+use crate::session::{Connect, Directory, Ending, Pair, Scope};
 use crate::sys::{self, lock};
 
 /// `accept` reports a lack of descriptors once it has lasted this long.
@@ -71,39 +71,16 @@ impl Context {
 
     /// A listener for any number of comms, and the handle that leads to it.
     pub fn listen(&self, device: usize) -> Result<(Listener, [u8; HANDLE_LEN])> {
-        let offered = self.host.devices().get(device)?;
+        self.host.devices().get(device)?;
         let directory = self.directory()?;
-        let (id, secret, endpoint) = (
-            directory.token(),
-            sys::random()?,
-            directory.endpoint(&self.scope, device),
-        );
-        let listen = Listen {
-            scope: Arc::clone(&self.scope),
-            endpoint,
-            secret,
-            vacancies: usize::MAX,
-            arrivals: VecDeque::new(),
-            failure: None,
+        let handle = directory.listen(&self.scope, device)?;
+        let listener = Listener {
+            directory,
+            id: handle.listen,
+            gpu: Arc::clone(&self.gpu),
+            accepted: Mutex::default(),
         };
-        lock(&directory.listens).insert(id, listen);
-        let (addresses, host) = (directory.addresses_for(&offered), directory.host.clone());
-        Ok((
-            Listener {
-                directory,
-                id,
-                gpu: Arc::clone(&self.gpu),
-                accepted: Mutex::default(),
-            },
-            Handle {
-                endpoint,
-                listen: id,
-                secret,
-                addresses,
-                host,
-            }
-            .encode(),
-        ))
+        Ok((listener, handle.encode()))
     }
 
     /// To be called with the same arguments until it gives a comm or an error.
@@ -123,22 +100,14 @@ impl Context {
             },
         };
         let failure = comm.progress().err();
-        let mut state = comm.session.lock();
-        let accepted = matches!(state.mux.is_open(comm.id), Ok(true));
-        // Only the handle that a session was initiated with is to blame if that is refused.
-        let own = state.mux.epoch() == 0 && comm.session.listen == Handle::decode(handle)?.listen;
-        let elsewhere = match state.ending {
-            Some(Ending::Spare) => true,
-            Some(Ending::Unknown(_)) => !own,
-            _ => false,
-        };
-        let held = state.held;
-        drop(state);
-        match failure {
-            _ if accepted && !held => return Ok(Some(SendComm(comm))),
-            _ if elsewhere && !accepted => {}
-            Some(error) => return Err(error),
-            None => drop(lock(&self.connecting).insert(attempt, comm)),
+        match (
+            comm.session.connect(comm.id, &Handle::decode(handle)?),
+            failure,
+        ) {
+            (Connect::Open, _) => return Ok(Some(SendComm(comm))),
+            (Connect::Elsewhere, _) => {}
+            (Connect::Pending, Some(error)) => return Err(error),
+            (Connect::Pending, None) => drop(lock(&self.connecting).insert(attempt, comm)),
         }
         Ok(None)
     }
@@ -164,24 +133,13 @@ impl Context {
             remote: handle.endpoint,
             traffic_class,
         };
-        let session = directory
-            .session_for(&self.scope, pair, handle)
-            .map_err(blame)?;
         static LABELS: AtomicU64 = AtomicU64::new(1);
         let label = match options.label {
             0 => LABELS.fetch_add(1, Relaxed),
             label => label,
         };
-        let (proof, answer) = comm_proofs(&handle.secret, &session.end.id, label);
-        let mut state = session.lock();
-        if state.ending.is_some() {
-            directory.demote(&session);
-            return Ok(None);
-        }
-        let id = state.mux.open(handle.listen, label, proof, answer);
-        state.knock();
-        drop(state);
-        Ok(Some(Comm::new(session, id)))
+        let opened = directory.open(&self.scope, pair, handle, label);
+        Ok((opened.map_err(blame)?).map(|(session, id)| Comm::new(session, id)))
     }
 }
 

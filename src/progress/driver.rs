@@ -17,7 +17,7 @@ use crate::session::pool::Pool;
 use crate::session::{Links, Session, lanes};
 use crate::sys::{Interest, heap};
 use crate::transport::tcp::Reading;
-use crate::transport::{Health, Link};
+use crate::transport::{Health, Link, Peer};
 use crate::{Error, Result};
 
 /// What the service thread lends to each driver.
@@ -28,6 +28,20 @@ pub struct Tools {
     pub ranks: usize,
     /// The time of this turn.
     pub now: Instant,
+    /// Only the simulation turns this off, to show that no request depends on it.
+    pub timed_flush: bool,
+}
+
+impl Tools {
+    pub fn new(network: Arc<dyn Network>, pool: Pool, now: Instant) -> Self {
+        Self {
+            network,
+            pool,
+            ranks: 1,
+            now,
+            timed_flush: true,
+        }
+    }
 }
 
 pub struct Driver {
@@ -55,7 +69,7 @@ impl Driver {
     pub fn drive(&mut self, signalled: bool, tools: &mut Tools) -> Result<Option<Instant>> {
         let (session, now) = (Arc::clone(&self.session), tools.now);
         self.fallback.armed &= !signalled;
-        let next = self.fallback.poll(&session, now)?;
+        let next = self.fallback.poll(&session, tools.timed_flush, now)?;
         let due = signalled || self.machine.next_timeout() <= Some(now);
         let handshakes = self.handshakes.keys().filter(|_| due);
         for id in Vec::from_iter(handshakes.chain(self.echoes.keys()).copied()) {
@@ -227,8 +241,11 @@ impl Driver {
                 let allowed = directory.devices.allowed().contains(&device);
                 let fabric = session.fabric().filter(|_| allowed);
                 let fabric = fabric.ok_or(Error::remote("no such device"))?;
+                let (mut options, seen) = (session.link_options(), session.lock().observed.clone());
+                let process = session.pair.remote.process.get();
+                options.peer = seen.pid.map(|pid| Peer::new(process, pid, &seen.host));
                 let link = match fabric.health(device) {
-                    Health::Up => fabric.link(device, &session.link_options()),
+                    Health::Up => fabric.link(device, &options),
                     Health::Down(why) => Err(Error::remote(why)),
                     Health::Fatal(error) => Err(error),
                 }?;

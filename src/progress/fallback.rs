@@ -42,7 +42,12 @@ impl Fallback {
     /// Moves the session's bytes if no caller has since the last look, and has the poller report
     /// more. While callers poll, the poller must not know the links: each packet would wake us.
     /// Returns when to look again, if that is needed.
-    pub fn poll(&mut self, session: &Arc<Session>, now: Instant) -> Result<Option<Instant>> {
+    pub fn poll(
+        &mut self,
+        session: &Arc<Session>,
+        flush: bool,
+        now: Instant,
+    ) -> Result<Option<Instant>> {
         let poller = &session.directory.poller;
         let mut state = session.lock();
         let on_fabric = state.links.as_ref().is_some_and(|it| !it.rails.is_empty());
@@ -56,7 +61,9 @@ impl Fallback {
         let furthest = state.mux.outbox().furthest();
         let waiting = self.unsent_since.filter(|unsent| unsent.0 == furthest);
         self.unsent_since = (state.mux.has_news()).then(|| waiting.unwrap_or((furthest, now)));
-        if waiting.is_some_and(|(_, since)| !relaxed || now - since >= DELAYED_ACK_ON_FABRIC) {
+        if flush
+            && waiting.is_some_and(|(_, since)| !relaxed || now - since >= DELAYED_ACK_ON_FABRIC)
+        {
             state.mux.hurry();
         }
         state.ticking = true;

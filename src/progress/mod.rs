@@ -8,4 +8,4 @@ mod service;
 
 pub use service::Service;
 #[cfg(test)]
-pub use {acceptor::Acceptor, driver::Tools, network::Network, service::Work};
+pub use {acceptor::Acceptor, driver::Tools, network::Connecting, network::Network, service::Work};

@@ -45,12 +45,7 @@ impl Service {
         let stop = Arc::new(AtomicBool::new(false));
         let (own, stopped) = (Arc::clone(&directory), Arc::clone(&stop));
         let thread = sys::spawn("rustnet", move || {
-            let tools = Tools {
-                network: tcp,
-                pool: Pool::new(&own.settings),
-                ranks: 1,
-                now: Instant::now(),
-            };
+            let tools = Tools::new(tcp, Pool::new(&own.settings), Instant::now());
             let mut work = Work::new(own, acceptor, tools);
             // After a bug it starts afresh, or later connections would wait for ever.
             while let Err(error) = contain(|| work.run(&stopped)) {
@@ -246,7 +241,7 @@ impl Work {
         let (listens, number) = (lock(&self.directory.listens), request.listen.get());
         let listen = listens.get(&number)?;
         let genuine = request.purpose == Purpose::Initiate && request.initiator;
-        if !genuine || listen.endpoint != request.to || listen.vacancies == 0 {
+        if !genuine || listen.endpoint != request.to {
             return None;
         }
         let key = SessionKey::new(&listen.secret, &end.id);

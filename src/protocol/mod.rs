@@ -16,8 +16,6 @@ mod mux;
 mod receiver;
 mod sealed;
 mod sender;
-#[cfg(test)]
-mod simulation;
 mod stream;
 
 use std::fmt::Display;
@@ -48,12 +46,12 @@ pub const LINE: usize = 128;
 /// The largest message that is sent without waiting for its receive.
 pub const MAX_EAGER: usize = 32 << 10;
 /// What a receiver may have to hold for one comm: each eager message's size plus its overhead.
-const WINDOW: u32 = 512 << 10;
+pub(crate) const WINDOW: u32 = 512 << 10;
 const EAGER_OVERHEAD: u32 = 64;
 /// Credit is given back once this much is due.
 const REFUND: u32 = WINDOW / 4;
 /// No payload joins the outbox while it holds this much.
-const REPLAY_LIMIT: usize = 4 << 20;
+pub(crate) const REPLAY_LIMIT: usize = 4 << 20;
 
 /// The peer sent something that no correct rustnet would.
 fn violation(what: impl Display) -> Error {

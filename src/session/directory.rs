@@ -24,8 +24,6 @@ pub struct Listen {
     pub scope: Arc<Scope>,
     pub endpoint: Endpoint,
     pub secret: Secret,
-    /// How many more comms it takes.
-    pub vacancies: usize,
     pub arrivals: VecDeque<Arrival>,
     /// Why a holder of the handle could not be let in.
     pub failure: Option<Error>,
@@ -98,7 +96,7 @@ impl Directory {
     }
 
     /// The interfaces that stand for `device`. A fabric's devices are set up over the first.
-    pub fn interfaces_of<'a>(&self, device: &'a Offered) -> &'a [usize] {
+    fn interfaces_of<'a>(&self, device: &'a Offered) -> &'a [usize] {
         if self.devices.fabric().is_some() {
             &[0]
         } else {
@@ -107,7 +105,7 @@ impl Directory {
     }
 
     /// Every listener, those of `device` first.
-    pub fn addresses_for(&self, device: &Offered) -> Vec<SocketAddr> {
+    fn addresses_for(&self, device: &Offered) -> Vec<SocketAddr> {
         let own = self.interfaces_of(device);
         let others = (0..self.addresses.len()).filter(|index| !own.contains(index));
         own.iter()
@@ -159,8 +157,49 @@ impl Directory {
         (lock(&self.sessions).by_pair.get(pair).cloned()).unwrap_or_default()
     }
 
+    /// Makes a listener on `device`, and returns the handle that leads to it.
+    pub fn listen(&self, scope: &Arc<Scope>, device: usize) -> Result<Handle> {
+        let handle = Handle {
+            addresses: self.addresses_for(&*self.devices.get(device)?),
+            endpoint: self.endpoint(scope, device),
+            listen: self.token(),
+            secret: sys::random()?,
+            host: self.host.clone(),
+        };
+        let listen = Listen {
+            scope: Arc::clone(scope),
+            endpoint: handle.endpoint,
+            secret: handle.secret,
+            arrivals: VecDeque::new(),
+            failure: None,
+        };
+        lock(&self.listens).insert(handle.listen, listen);
+        Ok(handle)
+    }
+
+    /// Asks for a comm to `handle`. `None` if the session that it found has just ended.
+    pub fn open(
+        self: &Arc<Self>,
+        scope: &Arc<Scope>,
+        pair: Pair,
+        handle: &Handle,
+        label: u64,
+    ) -> Result<Option<(Arc<Session>, CommId)>> {
+        let session = self.session_for(scope, pair, handle)?;
+        let (proof, answer) = comm_proofs(&handle.secret, &session.end.id, label);
+        let mut state = session.lock();
+        if state.ending.is_some() {
+            self.demote(&session);
+            return Ok(None);
+        }
+        let id = state.mux.open(handle.listen, label, proof, answer);
+        state.knock();
+        drop(state);
+        Ok(Some((session, id)))
+    }
+
     /// The session for a comm to `handle`: the one there is, or a new one.
-    pub fn session_for(
+    fn session_for(
         self: &Arc<Self>,
         scope: &Arc<Scope>,
         pair: Pair,
@@ -254,7 +293,7 @@ impl Directory {
     }
 
     /// Sends no more comms to a session that has ended.
-    pub fn demote(&self, session: &Session) {
+    fn demote(&self, session: &Session) {
         let mut sessions = lock(&self.sessions);
         let listed = sessions.by_pair.entry(session.pair).or_default();
         listed.retain(|other| other.token != session.token);
@@ -316,15 +355,13 @@ impl Directory {
             .filter(|listen| listen.endpoint == session.pair.local);
         let proven = listen.and_then(|listen| {
             let (expected, answer) = comm_proofs(&listen.secret, &session.end.id, opening.label);
-            (same_proof(&expected, &opening.proof) && listen.vacancies > 0)
-                .then_some((listen, answer))
+            same_proof(&expected, &opening.proof).then_some((listen, answer))
         });
         let Some((listen, answer)) = proven else {
             return mux.refuse(opening, STALE);
         };
         let device = &session.device.device;
         let comm = mux.admit(opening, answer, device.gpu_memory || device.dmabuf);
-        listen.vacancies -= 1;
         listen.arrivals.push_back(Arrival {
             session: Arc::clone(session),
             comm,

@@ -15,16 +15,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
-pub use directory::{Directory, Listen};
+pub use directory::Directory;
 pub use lane::Lane;
 pub use machine::Ending;
 pub use state::{Guard, KNOCK, Links};
 
 use crate::devices::Offered;
 use crate::events::{Event, Level, Log};
-use crate::protocol::Mux;
-use crate::protocol::handle::Endpoint;
+use crate::memory::Region;
+use crate::protocol::handle::{Endpoint, Handle};
 use crate::protocol::handshake::{SessionId, SessionKey};
+use crate::protocol::{CommId, Mux};
 use crate::sys::Lock;
 use crate::transport::{LinkOptions, Transport};
 use crate::{Error, Result};
@@ -64,6 +65,13 @@ pub struct End {
     pub id: SessionId,
     /// Whether this end made the session. It wins ties, and leads the search for better paths.
     pub initiator: bool,
+}
+
+pub enum Connect {
+    Pending,
+    Open,
+    /// The session has ended before the peer accepted the comm, which can try another.
+    Elsewhere,
 }
 
 pub struct Session {
@@ -129,6 +137,38 @@ impl Session {
             outcome = Err(ending.error());
         }
         outcome.map_err(|error| state.blame(&error))
+    }
+
+    /// What has become of the comm that was opened to `handle`.
+    pub fn connect(self: &Arc<Self>, id: CommId, handle: &Handle) -> Connect {
+        let mut state = self.lock();
+        let accepted = matches!(state.mux.is_open(id), Ok(true));
+        // Only the handle that a session was initiated with is to blame if that is refused.
+        let own = state.mux.epoch() == 0 && self.listen == handle.listen;
+        match state.ending {
+            _ if accepted && !state.held => Connect::Open,
+            Some(Ending::Spare) if !accepted => Connect::Elsewhere,
+            Some(Ending::Unknown(_)) if !accepted && !own => Connect::Elsewhere,
+            _ => Connect::Pending,
+        }
+    }
+
+    /// Ends a comm's access to `region`. Returns whether the comm has failed.
+    pub fn withdraw(self: &Arc<Self>, id: CommId, region: &Region) -> bool {
+        let failed = self.lock().mux.withdraw(id, region);
+        if failed {
+            self.fence();
+        }
+        failed
+    }
+
+    /// Closes a comm, and ends all access to the memory of its requests.
+    pub fn release(self: &Arc<Self>, id: CommId) {
+        let mut state = self.lock();
+        state.mux.release(id);
+        state.transmit();
+        drop(state);
+        self.fence();
     }
 
     /// Returns once no lane of a past epoch can touch memory any more.

@@ -96,7 +96,7 @@ impl<'a> Guard<'a> {
     /// find that only at its next, rare look at an idle link without a descriptor.
     pub fn knock(&mut self) {
         if let Some(links) = &mut self.links
-            && links.control().descriptor().is_none()
+            && (links.rails.first()).is_some_and(|rail| rail.link.descriptor().is_none())
             && let Err(error) = links.socket.send(&[IoSlice::new(&[KNOCK])])
         {
             tracing::debug!("cannot knock: {error}");

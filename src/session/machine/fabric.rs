@@ -33,7 +33,7 @@ enum Stage {
         deadline: Instant,
         checked: bool,
     },
-    /// None has come, and it asks whether the peer has looked for pings.
+    /// Some have not come, and it asks whether the peer has looked for pings.
     Checking,
     /// It has a bit for each link to move to.
     Chosen(u32),
@@ -221,7 +221,7 @@ impl Fabric {
                 };
                 let mut phases = self.links.iter().take(awaited).map(|it| it.dial.phase);
                 let open = phases.any(|it| matches!(it, Phase::Connecting | Phase::Connected));
-                if !open || (cx.is_due(deadline) && (proven || checked)) {
+                if !open || (cx.is_due(deadline) && checked) {
                     self.choose(cx)?;
                 } else if now >= deadline {
                     self.stage = Stage::Checking;

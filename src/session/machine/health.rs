@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::io::Cx;
-use super::timers::{CONGESTED_SILENCE, CONGESTION, LOSS_WINDOW, SILENCE};
+use super::timers::{CONGESTED_SILENCE, CONGESTION, LOSS_WINDOW, SUSPICION};
 use crate::transport::tcp::Reading;
 
 /// Percentages of packets: what makes time-outs likely, and what makes another path worth a move.
@@ -99,7 +99,7 @@ impl Health {
             if new.status.silent_for > self.silence {
                 (self.silence, self.window_closed) = (new.status.silent_for, new.window_closed);
             }
-            self.quiet &= new.unheard >= cx.time(SILENCE);
+            self.quiet &= new.unheard >= cx.time(SUSPICION);
             // Late acknowledgements lengthen one flow's round trip, and a queue that of all.
             round_trip = round_trip.min(
                 new.status
@@ -131,7 +131,7 @@ impl Health {
     /// Whether a connection on this path is passing through a queue.
     pub fn is_queued(&mut self, reading: &Reading) -> bool {
         self.distance = self.distance.min(reading.distance.unwrap_or(Duration::MAX));
-        let margin = self.distance / 8 + Duration::from_millis(1);
+        let margin = self.distance / 32 + Duration::from_millis(1);
         (reading.status.round_trip).is_some_and(|time| time.saturating_sub(self.distance) > margin)
     }
 
@@ -141,11 +141,16 @@ impl Health {
 
     /// Whether congestion is enough to explain the silence.
     pub fn is_congested(&self, cx: &Cx<'_>) -> bool {
-        cx.now < self.congested_until && self.silence < cx.time(CONGESTED_SILENCE)
+        cx.now < self.congested_until && !self.is_overdue(cx)
+    }
+
+    /// Whether the silence is longer than any congestion explains.
+    pub fn is_overdue(&self, cx: &Cx<'_>) -> bool {
+        self.silence >= cx.time(CONGESTED_SILENCE)
     }
 
     /// Whether the path must be shown to work, by a new connection.
-    pub fn is_silent(&self, cx: &Cx<'_>) -> bool {
-        self.silence >= cx.time(SILENCE) && (self.quiet || !self.is_congested(cx))
+    pub fn is_suspect(&self, cx: &Cx<'_>) -> bool {
+        self.silence >= cx.time(SUSPICION) && (self.quiet || !self.is_congested(cx))
     }
 }

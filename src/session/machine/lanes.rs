@@ -54,7 +54,7 @@ impl Lanes {
                     dial.open(target, cx);
                 }
                 Phase::Ready => dial.request(Purpose::Lane, route, (number, (0, 0), 0), cx),
-                _ if dial.is_overdue(cx) => dial.fail(no_answer(), Duration::ZERO, cx),
+                _ if dial.is_overdue(false, cx) => dial.fail(no_answer(), Duration::ZERO, cx),
                 _ => {}
             }
             !surplus

@@ -21,7 +21,8 @@ use crate::transport::LinkStatus;
 use crate::transport::tcp::Reading;
 use crate::{Error, ErrorKind, Result};
 
-pub const STALE: &str = "the handle is stale: its listener was closed or has been used, as after an abort on that rank; see its log";
+pub const STALE: &str =
+    "the handle is stale: its listener was closed, as after an abort on that rank; see its log";
 
 pub enum State {
     /// It has not dialled or been dialled yet.
@@ -118,8 +119,9 @@ impl Life {
     fn tick(&mut self, demand: Demand, cx: &mut Cx<'_>) -> Result<()> {
         cx.mux.outbox().check()?;
         self.idle_since = (cx.mux.live_comms() == 0).then(|| self.idle_since.unwrap_or(cx.now));
+        let finished = demand.finalized && cx.mux.is_acknowledged();
         let limit = IDLE[usize::from(!cx.mux.was_used())];
-        if (self.idle_since).is_some_and(|since| demand.finalized || cx.is_due(since + limit)) {
+        if (self.idle_since).is_some_and(|since| finished || cx.is_due(since + limit)) {
             self.state = State::Closed(Ending::Spare);
             return Ok(());
         }
@@ -156,7 +158,7 @@ impl Life {
     fn reason_to_search(&mut self, cx: &Cx<'_>) -> Option<Reason> {
         // Working fabric links show that the peer is there, whatever has become of TCP.
         let on_tcp = !self.epoch()?.on_fabric;
-        if on_tcp && self.health.is_silent(cx) {
+        if on_tcp && self.health.is_suspect(cx) {
             Some(Reason::Silent)
         } else if self.fabric.as_ref().and_then(Fabric::chosen).is_some() {
             Some(Reason::Fabric)
@@ -194,7 +196,8 @@ impl Life {
 
     /// The outage that the links in use amount to, if they are silent.
     fn silence(&self, cx: &Cx<'_>) -> Option<Outage> {
-        let silent = matches!(self.state, State::Probing(_, _, Reason::Silent));
+        let probing = matches!(self.state, State::Probing(_, _, Reason::Silent));
+        let silent = probing && self.health.silence >= cx.time(SILENCE);
         let why = || Error::remote(format_args!("{} went silent", cx.observed.route));
         silent.then(|| {
             (
@@ -299,7 +302,7 @@ impl Life {
                 self.state = State::Closed(Ending::Unknown(Error::remote(why)));
             }
             _ if path.dial.phase == Phase::Probing => {
-                search.probed(reason, at, &mut self.paths, cx)
+                search.probed(reason, at, &mut self.paths, &mut self.health, cx)
             }
             Verdict::Welcome => {
                 path.dial = Dial::new(cx.now);
@@ -568,15 +571,21 @@ impl Life {
         // A path whose new connections go silent too, before they have carried anything, drops
         // large packets, or else all but handshakes.
         let (health, stuck) = (&mut self.health, self.wasted.is_stuck(cx.mux.marks()));
-        let silent = health.is_silent(cx);
+        let silent = health.silence >= cx.time(SILENCE);
         let excused = health.window_closed || health.is_congested(cx);
         if silent && !excused && !std::mem::replace(&mut epoch.struck, true) {
             health.strikes = if stuck { health.strikes + 1 } else { 1 };
-            health.small_packets |= health.strikes > 1;
+            if health.strikes > 1 {
+                health.small_packets = true;
+                self.paths.reset(Duration::ZERO, cx);
+                if let State::Probing(_, search, _) = &mut self.state {
+                    search.since = cx.now;
+                }
+            }
             if let Some(path) = self.paths.in_use().filter(|_| health.strikes > 2) {
                 path.loss = SWALLOWS;
             }
-        } else if !silent && !stuck {
+        } else if health.silence.is_zero() && !stuck {
             health.strikes = 0;
             if health.small_packets && !std::mem::replace(&mut self.warned.small_packets, true) {
                 let peer = &cx.peer();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::io::{Action, Ask, Cx, LinkId, Step, Target};
 use super::route::Route;
-use super::timers::{CONNECT, REPLY, SILENCE};
+use super::timers::{CONNECT, QUICK_CONNECT, REPLY, SILENCE};
 use crate::Error;
 use crate::protocol::handshake::Purpose;
 use crate::transport::tcp::Reading;
@@ -99,13 +99,21 @@ impl Dial {
         cx.act(Action::Request(self.id, ask));
     }
 
+    /// Whether its failures so far may be mere chance.
+    pub fn is_fresh(&self) -> bool {
+        self.failures < 5
+    }
+
     /// Whether a TCP connection is not worth waiting for. One that the peer's kernel holds waits
     /// for its process without limit.
-    pub fn is_overdue(&self, cx: &mut Cx<'_>) -> bool {
+    pub fn is_overdue(&self, urgent: bool, cx: &mut Cx<'_>) -> bool {
         // Every fourth try allows for a round trip that is not known yet, and very long.
         let tries = if self.failures % 4 == 3 { 3 } else { 1 };
         match self.phase {
             Phase::Waiting => false,
+            Phase::Connecting if urgent && self.is_fresh() && !cx.shared.round_trip.is_zero() => {
+                cx.has_run(QUICK_CONNECT, self.since)
+            }
             Phase::Connecting => cx.is_due(self.since + cx.time(CONNECT) * tries),
             _ if self.reading.status.silent_for >= cx.time(SILENCE) => true,
             Phase::Connected | Phase::Ready => false,

@@ -19,7 +19,7 @@ const CLEAN_PROBES: u32 = 24;
 /// The errors with which a path fails at once and not for a moment only.
 const SHUT: [i32; 3] = [libc::ECONNREFUSED, libc::ENETUNREACH, libc::ENODEV];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
 pub enum Reason {
     /// There is no link. For every other reason, the links are kept until another is made.
     Down,
@@ -34,7 +34,7 @@ pub enum Reason {
 
 pub struct Search {
     /// When the best path's head start began.
-    since: Instant,
+    pub since: Instant,
     /// When it began, or the peer's kernel last held one of its connections.
     pub heard: Instant,
     /// The first and the latest of a run of refusals at an address that is known to be the peer's.
@@ -81,7 +81,7 @@ impl Search {
             if !eligible {
                 continue;
             }
-            if paths.all[at].dial.is_overdue(cx) {
+            if paths.all[at].dial.is_overdue(reason < Reason::Lossy, cx) {
                 self.fail(reason, at, None, paths, cx)?;
             }
             let free = paths.reached(Phase::Requested).is_none();
@@ -100,6 +100,7 @@ impl Search {
                 Phase::Ready if self.must_probe(reason, in_use, path, health, cx) => {
                     (path.dial).request(Purpose::Probe, path.route, Default::default(), cx);
                 }
+                Phase::Ready if reason == Reason::Silent && health.silence < cx.time(SILENCE) => {}
                 Phase::Ready if free && cx.is_due(path.dial.since + grace) => return Ok(Some(at)),
                 _ => {}
             }
@@ -113,10 +114,9 @@ impl Search {
                     (self.heard, self.refused) = (cx.now, None);
                 }
             } else if !dial.failed_with(&SHUT) {
-                (start, grace) = (
-                    start.max(self.since + head_start),
-                    grace.max(cx.time(GRACE)),
-                );
+                let patient = first && dial.is_fresh();
+                grace = grace.max(cx.time(if patient { SLOW_PEER } else { GRACE }));
+                start = start.max(self.since + head_start);
             }
         }
         Ok(None)
@@ -141,29 +141,43 @@ impl Search {
                 if was_stopped || (health.window_closed && self.catch_up.is_none()) {
                     self.catch_up = Some(cx.now + cx.time(CATCH_UP));
                 }
-                if in_use && health.is_queued(&path.dial.reading) {
+                // A queue explains the silence only if it drops packets, which probes show.
+                let queued = in_use && health.is_queued(&path.dial.reading);
+                if queued && path.dial.failures > 0 && path.dial.is_fresh() {
                     health.congest(cx.now);
                 }
                 self.catch_up.is_some_and(|until| cx.now < until)
                     || (in_use && health.is_congested(cx))
+                    || (queued && path.clean_probes < CLEAN_PROBES && !health.is_overdue(cx))
             }
         }
     }
 
     /// The peer has answered a probe on the path `at`.
-    pub fn probed(&mut self, reason: Reason, at: usize, paths: &mut Paths, cx: &mut Cx<'_>) {
+    pub fn probed(
+        &mut self,
+        reason: Reason,
+        at: usize,
+        paths: &mut Paths,
+        health: &mut Health,
+        cx: &mut Cx<'_>,
+    ) {
+        let Path { dial, clean_probes, .. } = &paths.all[at];
+        let limit = CLEAN_PROBE + 3 * dial.reading.status.round_trip.unwrap_or_default();
+        let clean = dial.reading.status.retransmissions == 0 && cx.now - dial.started < limit;
+        let (count, mut again) = (if clean { clean_probes + 1 } else { 0 }, clean);
         self.heard = cx.now;
         if reason == Reason::Silent {
+            if !clean && self.catch_up.is_none() {
+                health.congest(cx.now);
+            }
+            again &= count <= CLEAN_PROBES && !health.is_congested(cx);
             paths.reset(PROBE_PAUSE, cx);
-            self.since = cx.now + PROBE_PAUSE;
-            return;
+            self.since = cx.now;
         }
         let path = &mut paths.all[at];
-        let status = &path.dial.reading.status;
-        let limit = CLEAN_PROBE + 3 * status.round_trip.unwrap_or_default();
-        let clean = status.retransmissions == 0 && cx.now - path.dial.started < limit;
-        path.clean_probes = if clean { path.clean_probes + 1 } else { 0 };
-        path.dial.close(PROBE_PAUSE * u32::from(!clean), cx);
+        path.dial.close(PROBE_PAUSE * u32::from(!again), cx);
+        path.clean_probes = count;
     }
 
     /// The dial on the path `at` has failed, or has had no answer. A session's first connection
@@ -178,7 +192,8 @@ impl Search {
     ) -> Result<()> {
         let (first, path) = (paths.current.is_none(), &mut paths.all[at]);
         let in_use = Some(path.route) == paths.current;
-        if path.dial.phase == Phase::Requested && error.is_none() {
+        let relapse = !first || path.dial.failures > 1;
+        if path.dial.phase == Phase::Requested && error.is_none() && relapse {
             // It would greet first again, and no other path would get a turn.
             path.avoid(4, cx.now);
         }

@@ -15,6 +15,9 @@ pub struct Timer(pub Duration, pub u32);
 /// A connection that the peer's kernel has not taken is made anew, from another port: the
 /// kernel's own retries back off too far.
 pub const CONNECT: Timer = Timer(ms(600), 4);
+/// The same for the first tries of a control connection, once the round trip is known. One lost
+/// packet must not hand the session to a lesser path.
+pub const QUICK_CONNECT: Timer = Timer(ms(50), 4);
 /// A request that the peer's kernel has acknowledged is given up: the reply may be what is lost.
 pub const REPLY: Timer = Timer(ms(10_000), 8);
 /// Lesser paths start this long after the best, so that a healthy one is alone.
@@ -45,7 +48,10 @@ pub fn backoff(failures: u32) -> Duration {
 pub const SAMPLE: [Duration; 2] = [ms(100), ms(400)];
 /// The same just after large messages have stopped: nothing else would see a lane's reset.
 pub const SAMPLE_LANES: Duration = ms(15);
-/// Two of the kernel's retransmissions have gone unanswered.
+/// One of the kernel's retransmissions has gone unanswered. New connections try each path, so that
+/// it is known by the next what the silence means.
+pub const SUSPICION: Timer = Timer(ms(300), 3);
+/// Two have, and the links may be replaced.
 pub const SILENCE: Timer = Timer(ms(700), 6);
 /// Six have. A congested path does that to a healthy flow only once in a long while.
 pub const CONGESTED_SILENCE: Timer = Timer(ms(13_000), 64);

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use fastrand::Rng;
 
+use super::world::Story;
 use crate::protocol::blocks::LARGEST;
 use crate::protocol::{MAX_EAGER, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, WINDOW};
 
@@ -37,9 +38,24 @@ pub enum Fate {
     },
 }
 
+impl Fate {
+    /// The same, unless it is an abort.
+    fn finished(self) -> Self {
+        match self {
+            Self::Aborted { .. } => Self::Finished,
+            other => other,
+        }
+    }
+}
+
 pub struct Plan {
-    /// Which end of the session sends.
+    /// The rank that sends, and the one that receives.
     pub from: usize,
+    pub to: usize,
+    /// The least time between two sends, in microseconds.
+    pub pace: u64,
+    /// It stays open until its traffic is on the best path.
+    pub lingers: bool,
     /// The receives in order. The sender keeps only the order within each tag.
     pub groups: Vec<Vec<Message>>,
     pub fate: Fate,
@@ -78,7 +94,10 @@ fn group(rng: &mut Rng, mut messages: &[Message]) -> Vec<Vec<Message>> {
 
 fn plain(rng: &mut Rng, messages: &[Message]) -> Plan {
     Plan {
-        from: rng.usize(..2),
+        from: 0,
+        to: 1,
+        pace: 0,
+        lingers: false,
         groups: group(rng, messages),
         fate: Fate::Finished,
         depths: (
@@ -171,7 +190,6 @@ fn flood(rng: &mut Rng) -> Plan {
         .map(|_| message(rng, 0, MAX_EAGER))
         .collect();
     Plan {
-        from: 0,
         depths: (MAX_SENDS, 8),
         gpu: (false, false),
         late: (20, false),
@@ -179,8 +197,22 @@ fn flood(rng: &mut Rng) -> Plan {
     }
 }
 
+/// Keeps packets flowing to rank 0 for some seconds, so that loss shows.
+fn steady(rng: &mut Rng, from: usize) -> Plan {
+    let messages: Vec<_> = (0..50).map(|_| message(rng, 0, 4000)).collect();
+    Plan {
+        from,
+        to: 0,
+        pace: 100_000,
+        lingers: true,
+        depths: (8, 8),
+        gpu: (false, false),
+        ..plain(rng, &messages)
+    }
+}
+
 /// The comms of one schedule, and whether they move enough bytes to need roomy links.
-pub fn draw(rng: &mut Rng) -> (Vec<Plan>, bool) {
+pub fn draw(rng: &mut Rng, ranks: usize, story: Story) -> (Vec<Plan>, bool) {
     let heavy = match rng.u16(..1000) {
         0..6 => vec![crowded(rng)],
         6..11 => vec![numerous(rng)],
@@ -195,12 +227,28 @@ pub fn draw(rng: &mut Rng) -> (Vec<Plan>, bool) {
         _ => Vec::new(),
     };
     let roomy = !heavy.is_empty();
-    let count = [1, 1, 2, 3][rng.usize(..4)];
-    (
-        heavy
-            .into_iter()
-            .chain((0..count).map(|_| mixed(rng)))
-            .collect(),
-        roomy,
-    )
+    let mut plans = heavy;
+    let first = plans.len();
+    for index in 0..[1, 1, 2, 3][rng.usize(..4)] + ranks - 2 {
+        let mut plan = mixed(rng);
+        plan.from = if index == 0 {
+            rng.usize(..2)
+        } else {
+            rng.usize(..ranks)
+        };
+        plan.to = match index {
+            0 => 1 - plan.from,
+            _ => (plan.from + rng.usize(1..ranks)) % ranks,
+        };
+        if story != Story::Chaos && rng.u8(..4) > 0 {
+            plan.fate = plan.fate.finished();
+        }
+        plans.push(plan);
+    }
+    match story {
+        Story::Crowded | Story::BadPort => plans.insert(0, steady(rng, 1)),
+        Story::Chaos if rng.u8(..4) > 0 => {}
+        _ => plans[first].lingers = plans[first].fate == Fate::Finished,
+    }
+    (plans, roomy)
 }
