@@ -149,3 +149,11 @@ pub(super) fn check_version(theirs: u16) -> Result<()> {
         env!("CARGO_PKG_VERSION")
     )))
 }
+
+#[test]
+fn another_release_is_named_beside_this_one() {
+    let text = check_version(VERSION + 1).unwrap_err().to_string();
+    assert!(text.contains("a later release") && text.contains(env!("CARGO_PKG_VERSION")));
+    let text = check_version(2).unwrap_err().to_string();
+    assert!(text.contains("the peer runs rustnet 0.1.0 (protocol version 2)"));
+}

@@ -287,7 +287,8 @@ impl Callers {
             let (stream, depth) = (&mut self.streams[tag], self.plan.depths.0);
             let count = self.rng.usize(..=depth);
             for turn in 0..depth - stream.open.len() {
-                let Some(&bytes) = stream.due.front().filter(|_| post && now >= self.next_send) else {
+                let Some(&bytes) = stream.due.front().filter(|_| post && now >= self.next_send)
+                else {
                     break;
                 };
                 if turn == count {

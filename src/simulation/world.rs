@@ -70,9 +70,9 @@ pub struct World {
     tick: u64,
     faults_left: u32,
     next_fault: u64,
-    /// When all that passes has passed, and the port that rank 0 should then be using.
+    /// When all that passes has passed, and the interface that rank 0 should then be using.
     healed: u64,
-    best_port: usize,
+    best_route: &'static str,
     /// Without the timer that flushes what is batched, no request may wait for it either.
     timed_flush: bool,
 }
@@ -157,7 +157,7 @@ impl World {
             faults_left,
             next_fault: tick * rng.u64(1..80),
             healed: 0,
-            best_port: 0,
+            best_route: "eth0",
             timed_flush: story != Story::Chaos || rng.bool(),
             rng,
         }
@@ -223,10 +223,10 @@ impl World {
             return self.comms.iter().all(|comm| !comm.plan.lingers);
         };
         let seen = &session.lock().observed;
-        match self.best_port {
+        match self.site.fabric {
             _ if self.is_doomed([0; 2]) => false,
-            _ if self.site.fabric => !["", "tcp"].contains(&seen.transport),
-            port => seen.transport == "tcp" && seen.route.starts_with(["eth0", "eth1"][port]),
+            true => !["", "tcp"].contains(&seen.transport),
+            false => seen.transport == "tcp" && seen.route.starts_with(self.best_route),
         }
     }
 
@@ -277,7 +277,12 @@ impl World {
             }
             (Story::BadPort, pick) => {
                 let lasting = [NEVER, 2 * short + 3 * SECOND][self.rng.usize(..2)];
-                self.best_port = usize::from(lasting == NEVER);
+                // A connection that is made in time outlives a firewall that refuses new ones.
+                self.best_route = match pick {
+                    _ if lasting != NEVER => "eth0",
+                    0..44 => "eth1",
+                    _ => "eth",
+                };
                 self.healed = self.now + 5 * SECOND;
                 match pick {
                     _ if self.site.fabric => self.trouble((0, FABRIC_PORT), drops, 0, 2 * short),
@@ -437,7 +442,10 @@ impl World {
         if self.story == Story::Calm && orderly {
             let round_trip = 2 * network.topology.delay + network.topology.longest_wait;
             let bound = SET_UP.0[usize::from(self.site.fabric)] * round_trip + SET_UP.1;
-            let slowest = self.comms.iter().map(|comm| comm.set_up).max().unwrap_or(0);
+            let slowest = (self.comms.iter().filter(|comm| !comm.plan.follows))
+                .map(|comm| comm.set_up)
+                .max()
+                .unwrap_or(0);
             assert!(
                 slowest <= bound,
                 "set-up took {slowest} µs, and {bound} are allowed"

@@ -53,12 +53,17 @@ impl Site {
     /// Ranks without privileges, on hosts named `host-a` and `host-b`. Those on the first have
     /// workers and the others have none.
     pub fn ranks(&self, count: usize) -> Launch {
+        self.ranks_on(count, |rank| rank % 2)
+    }
+
+    /// The same, with each rank on the host that `place` gives it.
+    pub fn ranks_on(&self, count: usize, place: impl Fn(usize) -> usize) -> Launch {
         let launch = Launch::this_test(count).env("NCCL_SOCKET_IFNAME", "eth");
         (0..count).fold(launch.deadline(seconds(120.0)), |launch, rank| {
-            let host = HOSTS[rank % 2];
+            let host = HOSTS[place(rank)];
             let script = format!(r#"hostname host-{host}; exec setpriv --bounding-set=-all --inh-caps=-all "$0" "$@""#);
             let prefix = ["ip", "netns", "exec", host, "unshare", "--uts", "sh", "-ec", &script];
-            launch.prefix(rank, prefix).rank_env(rank, "RUSTNET_CORES", POOLS[1 - rank % 2])
+            launch.prefix(rank, prefix).rank_env(rank, "RUSTNET_CORES", POOLS[1 - place(rank)])
         })
     }
 }
@@ -379,7 +384,9 @@ impl Job {
     ) -> Result<()> {
         let (running, ended) = std::sync::mpsc::channel::<()>();
         thread::scope(|scope| {
+            let seed = fastrand::u64(..);
             let disturber = scope.spawn(move || {
+                fastrand::seed(seed);
                 while ended.try_recv() == Err(std::sync::mpsc::TryRecvError::Empty) {
                     disturb()?;
                 }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
 use anyhow::{Result, ensure};
+use fastrand::Rng;
 use plugin_loader::pattern;
 use plugin_loader::ranks::Launch;
 
@@ -126,7 +127,7 @@ fn encrypted_traffic_survives_resets_and_a_lost_path() -> Result<()> {
 }
 
 /// Passes one connection on to rank 1, and flips a bit in one of every `odds` large reads.
-fn relay(mut near: &TcpStream, mut far: &TcpStream, odds: &AtomicUsize) {
+fn relay(mut near: &TcpStream, mut far: &TcpStream, odds: &AtomicUsize, mut rng: Rng) {
     thread::scope(|scope| {
         scope.spawn(move || {
             let _ = io::copy(&mut far, &mut near);
@@ -134,8 +135,8 @@ fn relay(mut near: &TcpStream, mut far: &TcpStream, odds: &AtomicUsize) {
         });
         let mut bytes = vec![0; 64 << 10];
         while let Ok(len @ 1..) = near.read(&mut bytes) {
-            if len > 1000 && fastrand::usize(..odds.load(Relaxed)) == 0 {
-                bytes[fastrand::usize(..len)] ^= 1;
+            if len > 1000 && rng.usize(..odds.load(Relaxed)) == 0 {
+                bytes[rng.usize(..len)] ^= 1;
             }
             if far.write_all(&bytes[..len]).is_err() {
                 break;
@@ -151,19 +152,20 @@ fn damaged_bytes_never_reach_a_buffer_and_are_sent_again() -> Result<()> {
         static ODDS: AtomicUsize = AtomicUsize::new(usize::MAX);
         let chain = "chain detour { type nat hook prerouting priority 0; tcp dport 7000 redirect to :7001; };";
         site.sh("b", &format!("nft 'table ip faults {{ {chain} }}'"))?;
+        let mut rng = Rng::with_seed(fastrand::u64(..));
         site.on("b", || {
             let listener = TcpListener::bind("10.0.0.2:7001")?;
-            let pass_on = |near: TcpStream| -> io::Result<()> {
+            let pass_on = |near: TcpStream, rng| -> io::Result<()> {
                 let far = TcpStream::connect("10.0.0.2:7000")?;
                 near.set_nodelay(true).and(far.set_nodelay(true))?;
-                relay(&near, &far, &ODDS);
+                relay(&near, &far, &ODDS, rng);
                 Ok(())
             };
             thread::spawn(move || {
-                listener
-                    .incoming()
-                    .flatten()
-                    .for_each(|near| drop(thread::spawn(move || pass_on(near))))
+                for near in listener.incoming().flatten() {
+                    let rng = rng.fork();
+                    thread::spawn(move || pass_on(near, rng));
+                }
             });
             Ok(())
         })?;

@@ -2,7 +2,8 @@
 //!
 //! A test builds a [`site::Site`], starts a [`job::Job`] whose ranks move checked data through the
 //! plugin's C ABI, and breaks things. Bounds on time are generous, so that a busy machine passes;
-//! `--nocapture` shows the times that were measured.
+//! `--nocapture` shows the times that were measured. What a test chooses at random follows from
+//! `SEED`, a number that is 0 unless set.
 
 mod agent;
 mod job;
@@ -12,6 +13,7 @@ mod tap;
 
 mod deadlines;
 mod devices;
+mod false_alarms;
 mod keys;
 mod lanes;
 mod limits;

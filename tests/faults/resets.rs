@@ -7,12 +7,13 @@ use anyhow::{Result, ensure};
 
 use crate::agent::Order;
 use crate::job::{Job, POOLS, mentions, seconds};
-use crate::site::{HOSTS, Layout, Site, run};
+use crate::site::{HOSTS, Layout, Site, run, some_packets};
 use crate::stream::Sizes;
 
 /// A firewall's reset in place of some packets. Only their sender learns of it.
-fn reject(percent: u32) -> String {
-    format!("tcp flags & (syn | rst) == 0 numgen random mod 100 < {percent} reject with tcp reset")
+fn reject(percent: usize) -> String {
+    let chosen = some_packets(percent);
+    format!("tcp flags & (syn | rst) == 0 {chosen} reject with tcp reset")
 }
 
 /// Resets all the connections of one host, or about half of them.

@@ -40,6 +40,7 @@ pub struct Site(());
 pub fn run(layout: Layout, test: impl FnOnce(&Site) -> Result<()>) -> Result<()> {
     ranks::enter(crate::agent::serve);
     if env::var_os(INSIDE).is_some() {
+        fastrand::seed(env::var("SEED").map_or(Ok(0), |seed| seed.parse())?);
         return test(&Site::build(layout)?);
     }
     let executable = env::current_exe()?;
@@ -70,6 +71,13 @@ pub fn run(layout: Layout, test: impl FnOnce(&Site) -> Result<()>) -> Result<()>
     Ok(())
 }
 
+/// An nftables match for `percent` of packets, in a pattern that follows from the seed.
+pub fn some_packets(percent: usize) -> String {
+    let chosen = fastrand::choose_multiple(0..1000, 10 * percent);
+    let list: Vec<_> = chosen.iter().map(usize::to_string).collect();
+    format!("numgen inc mod 1000 {{ {} }}", list.join(", "))
+}
+
 fn unshare(directory: &Path) -> Command {
     let mut command = Command::new("setpriv");
     // SAFETY: the call has no precondition.
@@ -90,6 +98,7 @@ fn unshare(directory: &Path) -> Command {
         .envs([("PATH", &*path), ("TMPDIR", "/run"), (INSIDE, "1")]);
     command
         .env("NCCL_DEBUG", "INFO")
+        .envs(env::var_os("SEED").map(|seed| ("SEED", seed)))
         .current_dir(directory)
         .process_group(0);
     command

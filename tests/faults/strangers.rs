@@ -73,11 +73,9 @@ fn a_crowd_of_strangers_holds_little_and_stops_nobody() -> Result<()> {
         let before = job.usage(1)?;
         job.pause();
 
-        let junk = |len| {
-            std::iter::repeat_with(|| fastrand::u8(..))
-                .take(len)
-                .collect::<Vec<_>>()
-        };
+        let mut noise = [0; 1000];
+        fastrand::fill(&mut noise);
+        let junk = |len: usize| noise[len..2 * len].to_vec();
         let words = |n: usize| match n % 6 {
             0 => greeting[..n / 6 % greeting.len()].to_vec(),
             1 => b"GET /metrics HTTP/1.1\r\nHost: b\r\n\r\n".to_vec(),

@@ -135,6 +135,11 @@ impl Health {
         (reading.status.round_trip).is_some_and(|time| time.saturating_sub(self.distance) > margin)
     }
 
+    /// Whether too little has been sent of late to say if it loses packets.
+    pub fn is_unknown(&self) -> bool {
+        self.windows.0.iter().map(|it| it.sent).sum::<u64>() < ENOUGH
+    }
+
     pub fn congest(&mut self, now: Instant) {
         self.congested_until = now + CONGESTION;
     }

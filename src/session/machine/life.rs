@@ -119,9 +119,11 @@ impl Life {
     fn tick(&mut self, demand: Demand, cx: &mut Cx<'_>) -> Result<()> {
         cx.mux.outbox().check()?;
         self.idle_since = (cx.mux.live_comms() == 0).then(|| self.idle_since.unwrap_or(cx.now));
-        let finished = demand.finalized && cx.mux.is_acknowledged();
-        let limit = IDLE[usize::from(!cx.mux.was_used())];
-        if (self.idle_since).is_some_and(|since| finished || cx.is_due(since + limit)) {
+        let done = cx.mux.is_acknowledged() && (cx.mux.was_used() || demand.finalized);
+        let limit = if done { IDLE } else { UNUSED };
+        if (self.idle_since)
+            .is_some_and(|since| (done && demand.finalized) || cx.has_run(limit, since))
+        {
             self.state = State::Closed(Ending::Spare);
             return Ok(());
         }

@@ -146,9 +146,10 @@ impl Search {
                 if queued && path.dial.failures > 0 && path.dial.is_fresh() {
                     health.congest(cx.now);
                 }
+                let doubtful = queued || (in_use && health.is_unknown());
                 self.catch_up.is_some_and(|until| cx.now < until)
                     || (in_use && health.is_congested(cx))
-                    || (queued && path.clean_probes < CLEAN_PROBES && !health.is_overdue(cx))
+                    || (doubtful && path.clean_probes < CLEAN_PROBES && !health.is_overdue(cx))
             }
         }
     }
@@ -162,7 +163,9 @@ impl Search {
         health: &mut Health,
         cx: &mut Cx<'_>,
     ) {
-        let Path { dial, clean_probes, .. } = &paths.all[at];
+        let Path {
+            dial, clean_probes, ..
+        } = &paths.all[at];
         let limit = CLEAN_PROBE + 3 * dial.reading.status.round_trip.unwrap_or_default();
         let clean = dial.reading.status.retransmissions == 0 && cx.now - dial.started < limit;
         let (count, mut again) = (if clean { clean_probes + 1 } else { 0 }, clean);

@@ -99,5 +99,7 @@ pub const FABRIC_BRIEF: Duration = ms(5000);
 pub const FABRIC_SILENCE: Timer = Timer(ms(1000), 6);
 
 // Closing.
-/// A session without comms is kept for the next one, or for its first.
-pub const IDLE: [Duration; 2] = [ms(100), ms(10_000)];
+/// A session without comms is kept for the next one.
+pub const IDLE: Timer = Timer(ms(100), 2);
+/// It waits longer for its first, and for the peer to acknowledge that the last has closed.
+pub const UNUSED: Timer = Timer(ms(10_000), 8);
