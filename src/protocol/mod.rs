@@ -26,7 +26,7 @@ pub use stream::Outbox;
 use crate::{Error, ErrorKind};
 
 /// Raised by any change to the handle, the handshake or the frames.
-pub const VERSION: u16 = 2;
+pub const VERSION: u16 = 3;
 /// Opens every handle and every connection.
 pub const MAGIC: [u8; 6] = *b"rustnt";
 
