@@ -38,6 +38,7 @@ pub fn plan(units: &[&Unit], limit: usize) -> Option<Header> {
     if units.len() * UNIT > limit && varied.iter().all(|&lane| is_noise(lane, MAX_WIDTH)) {
         return None;
     }
+    fetch(units);
     let width = runs.width();
     header.width = width;
     let of_plane = |lanes: &[usize], plane| lanes.iter().skip(plane).step_by(width).sum::<usize>();
@@ -51,6 +52,7 @@ pub fn plan(units: &[&Unit], limit: usize) -> Option<Header> {
 
     let mut lines = [[0; GROUP]; LINES];
     let lines = gather(units, &mut lines);
+    let differing = exchange(lines, &header);
     let (samples, len, mut bits) = (lines.len() * EACH, units.len() * UNIT / width, 0);
     let sample = Sample {
         samples,
@@ -62,11 +64,22 @@ pub fn plan(units: &[&Unit], limit: usize) -> Option<Header> {
             bits += 8 * len;
             continue;
         }
-        let (cost, plane) = sample.best_plane(&histogram(lines, &header, index));
+        let mut counts = [0; 256];
+        match of_plane(&differing, index) {
+            0 => counts[usize::from(lines[0][index])] = samples as u16,
+            _ => counts = histogram(lines, width, index),
+        }
+        let (cost, plane) = sample.best_plane(&counts);
         header.planes[index] = plane;
         bits += cost * len / (samples * BIT);
     }
     (bits / 8 <= limit).then_some(header)
+}
+
+/// Reads `units` into the cache in order, which memory serves much faster than a scattered sample.
+fn fetch(units: &[&Unit]) {
+    let lines = units.iter().flat_map(|unit| unit.as_chunks::<GROUP>().0);
+    std::hint::black_box(lines.fold(0, |all, line| all | line[0]));
 }
 
 /// Noise changes its [`EXPONENT`] bits 15 times in 16, and fp8 at most 14.
@@ -112,7 +125,7 @@ impl Runs {
 }
 
 /// Copies lines from all over `units`. The loop is short, so that its cache misses overlap.
-fn gather<'a>(units: &[&Unit], lines: &'a mut [Line; LINES]) -> &'a [Line] {
+fn gather<'a>(units: &[&Unit], lines: &'a mut [Line; LINES]) -> &'a mut [Line] {
     let count = LINES.min(units.len() * UNIT / GROUP);
     let step = (units.len() << 16).div_ceil(count);
     for (index, line) in lines[..count].iter_mut().enumerate() {
@@ -120,17 +133,35 @@ fn gather<'a>(units: &[&Unit], lines: &'a mut [Line; LINES]) -> &'a [Line] {
         let unit: &[Line] = units[(index * step) >> 16].as_chunks().0;
         *line = unit[(index * 3 + index / 8) % unit.len()];
     }
-    &lines[..count]
+    &mut lines[..count]
 }
 
-fn histogram(lines: &[Line], header: &Header, plane: usize) -> Histogram {
-    let (width, exchanged) = (header.width, header.exchanged_bits(plane));
+/// Exchanges top bits as `header` says. Returns the bits that then differ from the first element's,
+/// for each byte of a word.
+fn exchange(lines: &mut [Line], header: &Header) -> [usize; MAX_WIDTH] {
+    let plane = |at| at % header.width;
+    let low = |at| header.exchanged_bits(plane(at)) * u8::from(at % 2 == 0);
+    let low = u64::from_le_bytes(std::array::from_fn(low));
+    let words = lines.as_flattened_mut().as_chunks_mut().0;
+    let (mut any, mut all) = (0, u64::MAX);
+    for bytes in words {
+        let word = u64::from_le_bytes(*bytes);
+        let change = (word ^ word >> 8) & low;
+        let word = word ^ change ^ change << 8;
+        (any, all, *bytes) = (any | word, all & word, word.to_le_bytes());
+    }
+    let first = u64::from_le_bytes(std::array::from_fn(|at| lines[0][plane(at)]));
+    ((any ^ first) | (all ^ first))
+        .to_le_bytes()
+        .map(usize::from)
+}
+
+fn histogram(lines: &[Line], width: usize, plane: usize) -> Histogram {
     // Several, since an increment waits for the one before it in the same place.
     let mut counts = [[0u16; 256]; 4];
     for line in lines {
         for element in 0..EACH {
-            let at = (element * width + plane) % GROUP;
-            let byte = line[at] ^ ((line[at] ^ line[at ^ 1]) & exchanged);
+            let byte = line[(element * width + plane) % GROUP];
             counts[element % 4][usize::from(byte)] += 1;
         }
     }

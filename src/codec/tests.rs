@@ -35,6 +35,17 @@ fn each_kind_of_data_shrinks_as_far_as_it_should() {
     }
 }
 
+/// One process cannot compare NEON with AVX2, so every machine must arrive at this figure.
+#[test]
+fn every_machine_gives_the_same_blocks() {
+    let blocks = each_kind(MAX_BLOCK).map(|raw| round_trip(&raw, 0).unwrap_or_default());
+    let mix = |hash: u64, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    assert_eq!(
+        blocks.iter().flatten().fold(0, mix),
+        356_037_498_614_702_197
+    );
+}
+
 #[test]
 fn noise_is_refused_before_anything_is_written() {
     let (mut rng, mut raw) = (Rng::with_seed(2), vec![0; MAX_BLOCK]);
