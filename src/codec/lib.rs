@@ -1,4 +1,4 @@
-//! A lossless codec for tensors of unknown type. `docs/protocol.md` has the format.
+//! A lossless codec for tensors of unknown type. `docs/compression.md` has the format.
 //!
 //! A block is split into planes, one for each byte of an element. Most planes are noise and are
 //! copied. The others, such as the exponents, pass through a cascade of stages. A stage gives the

@@ -16,7 +16,7 @@ use rustnet_codec::{InstructionSet, MAX_BLOCK, SLACK};
 
 /// What a block's length takes on the wire.
 const FRAMING: usize = 4;
-const PASSES: usize = 9;
+const PASSES: usize = 25;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let mut inputs = Vec::new();
@@ -84,16 +84,15 @@ fn measure(set: InstructionSet, raw: &[u8]) -> (f64, String) {
     (ratio, format!("{encode:.1} / {decode:.1}"))
 }
 
-/// The time of a pass over `blocks`, from each block's median, which leaves out other processes.
+/// The time of a pass over `blocks`, from each block's fastest, which leaves out other processes.
 fn seconds<T>(blocks: &mut [T], mut work: impl FnMut(&mut T)) -> f64 {
-    let mut times = vec![[Duration::ZERO; PASSES]; blocks.len()];
-    for pass in 0..PASSES {
-        for (block, times) in blocks.iter_mut().zip(&mut times) {
+    let mut times = vec![Duration::MAX; blocks.len()];
+    for _ in 0..PASSES {
+        for (block, least) in blocks.iter_mut().zip(&mut times) {
             let start = Instant::now();
             work(block);
-            times[pass] = start.elapsed();
+            *least = start.elapsed().min(*least);
         }
     }
-    let median = |times: &mut [Duration; PASSES]| *times.select_nth_unstable(PASSES / 2).1;
-    times.iter_mut().map(median).sum::<Duration>().as_secs_f64()
+    times.iter().sum::<Duration>().as_secs_f64()
 }
