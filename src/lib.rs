@@ -28,6 +28,7 @@
 
 #[doc(hidden)]
 pub mod abi;
+mod budget;
 #[doc(hidden)]
 pub mod devices;
 mod error;
@@ -40,6 +41,7 @@ pub mod memory;
 pub mod metrics;
 #[doc(hidden)]
 pub mod net;
+mod path;
 mod plugin;
 mod progress;
 #[doc(hidden)]

@@ -66,6 +66,9 @@ events! {
     Info OnFabric { peer: &'a str, route: &'a str } => "traffic to {peer} takes {route}";
     Warn Stalled { peer: &'a str, what: &'a str, age: std::time::Duration }
         => "waiting for {peer} to {what} for {age:.0?}; its host answers, so that process is late, stopped or stuck";
+    Warn FarPeer { peer: &'a str, ms: u128 }
+        => "{peer} is a round trip of {ms} ms away, so NCCL's own buffers limit large collectives; start all ranks \
+            with `rustnet run --round-trip {ms}ms` to enlarge them";
     Info Strangers { count: u64, from: std::net::SocketAddr, error: &'a Error }
         => "dropped {count} stray connections so far, the last from {from}: {error}";
     Warn TurnedAway { from: std::net::SocketAddr, error: &'a Error } => "turned away {from}: {error}";

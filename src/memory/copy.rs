@@ -5,8 +5,10 @@
 
 use super::Span;
 use super::cuda::Staging;
-use crate::protocol::LINE;
 use crate::{Error, Result};
+
+/// The line of NCCL's LL128 protocol. Messages are cut only at multiples of it.
+pub const LINE: usize = 128;
 
 /// Whether the kernel's socket copy may fill a buffer that is not known to be polled. On x86 it
 /// keeps the order that NCCL's own sockets rely on; elsewhere nothing says so.

@@ -4,6 +4,7 @@ mod copy;
 pub mod cuda;
 mod region;
 
+pub use copy::LINE;
 pub(crate) use copy::{Copier, DIRECT_LANDING, copy_in_order, load_fence, store_fence};
 pub use region::{Buffer, Region};
 pub(crate) use region::{Page, Span};

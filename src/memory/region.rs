@@ -142,6 +142,7 @@ impl Buffer<'_> {
 }
 
 /// A [`Buffer`] that keeps its region alive.
+#[derive(Clone)]
 pub(crate) struct Span {
     pub address: usize,
     pub len: usize,
@@ -149,6 +150,16 @@ pub(crate) struct Span {
 }
 
 impl Span {
+    /// Host memory that no fabric knows.
+    pub fn plain(address: usize, len: usize) -> Self {
+        let region = None;
+        Self {
+            address,
+            len,
+            region,
+        }
+    }
+
     pub fn on_gpu(&self) -> bool {
         self.region
             .as_ref()

@@ -14,6 +14,19 @@ const METRICS: &[Metric] = &[
     ("received_bytes_total", "Payload received.", |p| {
         count(p.bytes_received)
     }),
+    (
+        "sent_wire_bytes_total",
+        "Bytes sent, after compression and with headers.",
+        |p| count(p.wire_bytes_sent),
+    ),
+    (
+        "received_wire_bytes_total",
+        "Bytes received, before decompression and with headers.",
+        |p| count(p.wire_bytes_received),
+    ),
+    ("flows", "TCP connections that send large messages.", |p| {
+        count(p.flows as u64)
+    }),
     ("sent_messages_total", "Messages sent.", |p| {
         count(p.messages_sent)
     }),

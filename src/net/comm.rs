@@ -89,6 +89,9 @@ impl SendComm {
             // SAFETY: the caller's promise; deregistering and dropping both fence.
             unsafe { state.mux.send(self.id, buffer, tag) }
         };
+        if state.mux.has_pushed() {
+            state.transmit();
+        }
         let slot = posted.map_err(|error| state.blame(&error))?;
         drop(state);
         if slot.is_none() {

@@ -12,8 +12,11 @@ use crate::session::Directory;
 use crate::settings::Settings;
 use crate::sys::lock;
 
-/// How long the end of the process, or of its last context, waits for acknowledgements.
-const FAREWELL: Duration = Duration::from_secs(2);
+/// How long the end of the process, or of its last context, waits for a peer that takes nothing:
+/// the first, growing to the second with what it lacks. A failover fits in that.
+const LINGER: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(10));
+/// Any working link carries this much in that time.
+const LITTLE: usize = 32 << 10;
 
 /// The plugin in one process. Its threads and listeners exist only while a context needs them.
 pub struct Host {
@@ -99,7 +102,7 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         if self.is_ours() {
-            farewell(&self.directory, |mux| mux.live_comms() == 0);
+            drain(&self.directory, |mux| mux.live_comms() == 0);
         } else {
             std::mem::forget(self.service.take());
         }
@@ -118,27 +121,36 @@ extern "C" fn at_exit() {
         };
         let ours = every.iter().filter(|(pid, _)| *pid == std::process::id());
         for directory in ours.filter_map(|(_, directory)| directory.upgrade()) {
-            farewell(&directory, Mux::is_acknowledged);
+            drain(&directory, Mux::is_acknowledged);
         }
     });
 }
 
-/// Waits, but not for long, until every session is `settled` or has ended.
-fn farewell(directory: &Directory, settled: impl Fn(&Mux) -> bool) {
-    let deadline = Instant::now() + FAREWELL;
-    let mut waiting = directory.sessions();
+/// Waits until every session is `settled` or has ended, or has stopped getting anywhere.
+fn drain(directory: &Directory, settled: impl Fn(&Mux) -> bool) {
+    let start = Instant::now();
+    // Each with how far it had got, and since when.
+    let mut waiting = Vec::from_iter(directory.sessions().into_iter().map(|it| (it, 0, start)));
     loop {
-        waiting.retain(|session| {
+        waiting.retain_mut(|(session, progress, since)| {
             // A signal handler may have called `exit` on the thread that holds the lock.
-            let Some(mut state) = session.lock_before(deadline) else {
+            let Some(mut state) = session.lock_before(*since + LINGER.0) else {
                 return false;
             };
             state.mux.hurry();
             state.transmit();
+            let (now, outstanding) = (Instant::now(), state.mux.outstanding());
+            // A peer that goes on talking must not keep a process that has nothing left to send.
+            let sent = state.mux.outbox().acked() + state.lanes_acknowledged;
+            if std::mem::replace(progress, sent) != sent && outstanding > LITTLE {
+                *since = now;
+            }
+            let patience = LINGER.0 + LINGER.0 * (outstanding / LITTLE).min(1 << 10) as u32 / 8;
             // A session that never had a link has promised nothing.
-            state.ending.is_none() && state.mux.epoch() > 0 && !settled(&state.mux)
+            let pending = state.ending.is_none() && state.mux.epoch() > 0 && !settled(&state.mux);
+            pending && now < *since + patience.min(LINGER.1)
         });
-        if waiting.is_empty() || Instant::now() >= deadline {
+        if waiting.is_empty() {
             return;
         }
         std::thread::sleep(Duration::from_micros(200));

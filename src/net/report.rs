@@ -35,6 +35,15 @@ pub struct PeerReport {
     pub messages_received: u64,
     /// Their bytes.
     pub bytes_received: u64,
+    /// What the links have sent, after compression and with our own headers and resends.
+    #[serde(default)]
+    pub wire_bytes_sent: u64,
+    /// The same for what they have received.
+    #[serde(default)]
+    pub wire_bytes_received: u64,
+    /// The TCP connections that are open for sending large messages.
+    #[serde(default)]
+    pub flows: usize,
     /// The smoothed round-trip time.
     pub round_trip_seconds: Option<f64>,
     /// Packets sent again.
@@ -73,6 +82,9 @@ impl PeerReport {
             bytes_sent: totals.bytes_sent,
             messages_received: totals.messages_received,
             bytes_received: totals.bytes_received,
+            wire_bytes_sent: totals.wire_bytes_sent,
+            wire_bytes_received: totals.wire_bytes_received,
+            flows: state.lanes_going(true).count(),
             round_trip_seconds: seen.round_trip.map(|time| time.as_secs_f64()),
             retransmissions: seen.retransmissions,
             recoveries: seen.recoveries,

@@ -1,7 +1,6 @@
 //! Tells one session's machine what has happened, and does what it asks. It decides nothing.
 
 use std::collections::BTreeMap;
-use std::io::IoSliceMut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -11,10 +10,11 @@ use super::fallback::Fallback;
 use super::network::{Echo, Network, handshake};
 use crate::protocol::bulk::Rail;
 use crate::protocol::handshake::{Handshake, Progress, Request, Verdict};
+use crate::session::lanes::{Lanes, Threads};
 use crate::session::machine::{Action, Ask, Begin, Demand, Event, LinkId, Machine};
 use crate::session::machine::{Route, Step, Target};
 use crate::session::pool::Pool;
-use crate::session::{Links, Session, lanes};
+use crate::session::{Links, Place, Session};
 use crate::sys::{Interest, heap};
 use crate::transport::tcp::Reading;
 use crate::transport::{Health, Link, Peer};
@@ -51,12 +51,14 @@ pub struct Driver {
     handshakes: BTreeMap<LinkId, Handshake>,
     echoes: BTreeMap<LinkId, Echo>,
     fallback: Fallback,
+    lanes: Lanes,
 }
 
 impl Driver {
     pub fn new(session: Arc<Session>, now: Instant) -> Self {
         Self {
             machine: Machine::new(session.directory.config(&session), now),
+            lanes: Lanes::new(&session, now),
             session,
             handshakes: BTreeMap::new(),
             echoes: BTreeMap::new(),
@@ -77,10 +79,12 @@ impl Driver {
         }
         self.report_changes(tools)?;
 
+        let (pool, ranks) = (&tools.pool, tools.ranks);
+        let sample = self.lanes.update(&session, Threads { pool, ranks }, now);
         let state = session.lock();
-        let outgoing = state.lanes.iter().filter(|lane| lane.place.outgoing);
+        let outgoing = state.lanes_going(true);
         let demand = Demand {
-            lanes_wanted: usize::from(state.wants_lanes) * tools.pool.lanes(tools.ranks),
+            lanes_wanted: self.lanes.wanted,
             lanes_open: outgoing.fold(0, |bits, lane| bits | 1 << lane.place.number),
             finalized: session.scope.closed.load(Relaxed),
         };
@@ -95,7 +99,7 @@ impl Driver {
             .values()
             .filter_map(|it| it.next_look(now))
             .min();
-        let others = [next, tick, echo].into_iter().flatten();
+        let others = [next, tick, echo, sample].into_iter().flatten();
         let timeout = self
             .machine
             .next_timeout()
@@ -197,16 +201,8 @@ impl Driver {
                 outgoing,
             } => {
                 if let Some(link) = self.take_socket(link) {
-                    let epoch = session.lock().mux.epoch();
-                    lanes::attach(
-                        &session,
-                        link,
-                        outgoing,
-                        number,
-                        epoch,
-                        &mut tools.pool,
-                        tools.ranks,
-                    );
+                    let place = Place { outgoing, number };
+                    (self.lanes).attach(&session, link, place, &mut tools.pool, tools.ranks);
                     self.fallback.armed = false;
                 }
             }
@@ -346,12 +342,7 @@ impl Driver {
         let lanes = Vec::from_iter(state.lanes.iter().filter(|it| it.place.outgoing).cloned());
         drop(state);
         for lane in lanes {
-            // Once a lane has given its pieces to the kernel, nothing else would see a reset.
-            let read = |link: &mut dyn Link| {
-                link.recv(&mut [IoSliceMut::new(&mut [0])])?;
-                Ok(tools.network.read(link))
-            };
-            match lane.with_link(read) {
+            match lane.inspect(|link| tools.network.read(link)) {
                 Some(Ok(reading)) => sockets.push((Some(lane.place.number), reading)),
                 Some(Err(error)) => session.lock().lose_links(error),
                 None => {}

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::acceptor::{Acceptor, Caller};
 use super::driver::{Driver, Tools};
+use crate::budget::Use;
 use crate::devices::Devices;
 use crate::protocol::handshake::{Purpose, Reply, Request, SessionKey, Verdict};
 use crate::session::machine::Event;
@@ -214,9 +215,11 @@ impl Work {
             return self.acceptor.refuse(caller);
         };
         // A new control link frees the descriptors of the old one.
-        let grows = is_new || request.purpose == Purpose::Lane;
+        let is_lane = request.purpose == Purpose::Lane;
+        let grows = is_new || is_lane;
         let shortage = (self.acceptor.shortage()).or_else(|| sys::heap::check_plenty().err());
         let refusal = match shortage.filter(|_| grows) {
+            _ if is_lane && self.directory.budget.left(Use::Lanes) == 0 => Verdict::Full,
             _ if is_new && self.is_outranked(&session) => Verdict::Busy,
             Some(error) => {
                 let mut listens = lock(&self.directory.listens);

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use crate::Result;
+use crate::budget::Budget;
 use crate::memory::{Buffer, Region};
 use crate::protocol::LINE;
 use crate::protocol::hostile::Pipe;
@@ -65,7 +66,11 @@ impl Registration for Key {
 
 /// The buffers that the protocol has been given and has not given back: where each ends.
 #[derive(Default)]
-pub struct Ledger(BTreeMap<usize, usize>);
+pub struct Ledger {
+    ends: BTreeMap<usize, usize>,
+    /// The blocks that these have handed out may be touched too.
+    pub(crate) budgets: Vec<Budget>,
+}
 
 impl Ledger {
     /// A piece or a write is about to land here. Returns the start of its buffer.
@@ -78,11 +83,11 @@ impl Ledger {
     /// The start of the lent buffer that holds `range`.
     #[track_caller]
     pub fn holder(&self, range: Range<usize>) -> usize {
-        let nearest = self.0.range(..=range.start).next_back();
+        let nearest = self.ends.range(..=range.start).next_back();
         let holder = nearest.filter(|&(_, &end)| range.end <= end);
-        *holder
+        let block = || self.budgets.iter().find_map(|it| it.holder(range.clone()));
+        (holder.map(|(&start, _)| start).or_else(block))
             .expect("memory was touched that no open request holds")
-            .0
     }
 }
 
@@ -131,12 +136,14 @@ impl Block {
     }
 
     pub fn lend(&self, ledger: &mut Ledger) {
-        ledger.0.insert(self.address(), self.address() + self.len);
+        ledger
+            .ends
+            .insert(self.address(), self.address() + self.len);
     }
 
     /// Its owner has it back, and overwrites it at once.
     pub fn reuse(&mut self, ledger: &mut Ledger) {
-        ledger.0.remove(&self.address());
+        ledger.ends.remove(&self.address());
         let len = self.bytes.len();
         self.bytes.copy_from_slice(&REUSES[..len]);
     }

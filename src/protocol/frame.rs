@@ -3,7 +3,7 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{LINE, MAX_MESSAGE, MAX_RAILS, Outbox, violation};
+use super::{LINE, MAX_MESSAGE, MAX_RAILS, violation};
 use crate::Result;
 
 /// The most bytes that follow a frame's words.
@@ -29,6 +29,17 @@ pub struct Target {
     /// One key for each rail if it can be written directly, or none.
     pub key_count: u8,
     pub keys: [u64; MAX_RAILS],
+}
+
+impl Target {
+    /// The place that the receiver finds for a pushed message.
+    pub fn pushed(buffer: u32, size: usize) -> Self {
+        Self {
+            buffer,
+            capacity: size as u32,
+            ..Self::default()
+        }
+    }
 }
 
 /// Says where the bytes that follow it belong.
@@ -115,6 +126,12 @@ pub enum Frame<'a> {
         size: u32,
         slot: u32,
     },
+    /// Stands for a large message whose pieces are sent at once, under its own number.
+    Push {
+        comm: u32,
+        tag: i32,
+        size: u32,
+    },
     /// A buffer that was still free after `seen` messages.
     Announce {
         comm: u32,
@@ -142,6 +159,21 @@ pub enum Frame<'a> {
     Done {
         comm: u32,
         buffer: u32,
+        seen: u32,
+    },
+    /// More of the session's window, or a request for some back.
+    Room {
+        bytes: u32,
+        recalled: u32,
+    },
+    /// The window that a sender would like, and what it gives back.
+    Want {
+        size: u32,
+        returned: u32,
+    },
+    /// How many lanes the frame's reader may have.
+    Lanes {
+        most: u32,
     },
     /// Part of a large message that has no better way. Void after `epoch`.
     Piece {
@@ -166,7 +198,7 @@ fn whole(low: u32, high: u32) -> u64 {
     u64::from(low) | u64::from(high) << 32
 }
 
-fn put(out: &mut Outbox, kind: u8, words: &[u32], tail: &[u8]) {
+fn put(out: &mut impl FnMut(&[u8]), kind: u8, words: &[u32], tail: &[u8]) {
     let mut head = [U32::ZERO; 2 + MAX_WORDS];
     head[0].set(u32::from(kind) | (words.len() as u32) << 8);
     head[1].set(tail.len() as u32);
@@ -174,11 +206,11 @@ fn put(out: &mut Outbox, kind: u8, words: &[u32], tail: &[u8]) {
         .iter_mut()
         .zip(words)
         .for_each(|(to, &word)| to.set(word));
-    out.append(head[..2 + words.len()].as_bytes());
-    out.append(tail);
+    out(head[..2 + words.len()].as_bytes());
+    out(tail);
 }
 
-fn put_target(out: &mut Outbox, kind: u8, [a, b, c]: [u32; 3], target: &Target) {
+fn put_target(out: &mut impl FnMut(&[u8]), kind: u8, [a, b, c]: [u32; 3], target: &Target) {
     let [low, high] = halves(target.address);
     let words = [
         a,
@@ -222,7 +254,7 @@ fn target(words: &[u32], tail: &[u8]) -> Option<Target> {
 }
 
 impl<'a> Frame<'a> {
-    pub fn encode(&self, out: &mut Outbox) {
+    pub fn encode(&self, out: &mut impl FnMut(&[u8])) {
         match *self {
             Self::Ack { offset } => put(out, 1, &[offset], &[]),
             Self::Resumed { epoch } => put(out, 2, &[epoch], &[]),
@@ -271,7 +303,7 @@ impl<'a> Frame<'a> {
                 ref target,
             } => put_target(out, 11, [comm, from, 0], target),
             Self::Credit { comm, bytes, seen } => put(out, 12, &[comm, bytes, seen], &[]),
-            Self::Done { comm, buffer } => put(out, 13, &[comm, buffer], &[]),
+            Self::Done { comm, buffer, seen } => put(out, 13, &[comm, buffer, seen], &[]),
             Self::Piece {
                 epoch,
                 piece:
@@ -297,6 +329,10 @@ impl<'a> Frame<'a> {
                 size,
                 epoch,
             } => put(out, 15, &[comm, buffer, size, epoch], &[]),
+            Self::Room { bytes, recalled } => put(out, 16, &[bytes, recalled], &[]),
+            Self::Want { size, returned } => put(out, 17, &[size, returned], &[]),
+            Self::Lanes { most } => put(out, 18, &[most], &[]),
+            Self::Push { comm, tag, size } => put(out, 19, &[comm, tag as u32, size], &[]),
         }
     }
 
@@ -377,7 +413,7 @@ impl<'a> Frame<'a> {
                 target: target(rest, keys)?,
             },
             (12, &[comm, bytes, seen], []) => Self::Credit { comm, bytes, seen },
-            (13, &[comm, buffer], []) => Self::Done { comm, buffer },
+            (13, &[comm, buffer, seen], []) => Self::Done { comm, buffer, seen },
             (14, &[epoch, comm, buffer, size, offset], payload) => {
                 let [comm, buffer, size, offset, len] =
                     [comm, buffer, size, offset, payload.len() as u32].map(U32::new);
@@ -398,6 +434,14 @@ impl<'a> Frame<'a> {
                 buffer,
                 size,
                 epoch,
+            },
+            (16, &[bytes, recalled], []) => Self::Room { bytes, recalled },
+            (17, &[size, returned], []) => Self::Want { size, returned },
+            (18, &[most], []) => Self::Lanes { most },
+            (19, &[comm, tag, size], []) => Self::Push {
+                comm,
+                tag: tag as i32,
+                size,
             },
             _ => return None,
         })

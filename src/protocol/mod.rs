@@ -4,6 +4,7 @@
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod blocks;
 pub mod bulk;
+mod common;
 pub mod epoch;
 pub mod frame;
 pub mod handle;
@@ -17,13 +18,19 @@ mod receiver;
 mod sealed;
 mod sender;
 mod stream;
+mod window;
 
 use std::fmt::Display;
 
-pub use mux::{CommId, Fault, Mux, Notice, Opening, Totals, Waiting};
+pub use common::Totals;
+pub use mux::{Fault, Mux, Notice, Opening, Waiting};
 pub use stream::Outbox;
 
+pub use crate::memory::LINE;
 use crate::{Error, ErrorKind};
+
+/// This side's number for a comm. It is reused once both sides have closed the comm.
+pub type CommId = u32;
 
 /// Raised by any change to the handle, the handshake or the frames.
 pub const VERSION: u16 = 3;
@@ -40,18 +47,26 @@ pub const MAX_RECEIVES: usize = 32;
 pub const MAX_SENDS: usize = MAX_RECEIVES * MAX_GROUP;
 /// Fabric links in one session.
 pub const MAX_RAILS: usize = 8;
-/// Messages are cut only at multiples of this, the line of NCCL's LL128 protocol.
-pub const LINE: usize = 128;
+/// Lanes of one session in each direction.
+pub const MAX_LANES: usize = 64;
 
-/// The largest message that is sent without waiting for its receive.
+/// The largest message that travels in the control stream.
 pub const MAX_EAGER: usize = 32 << 10;
-/// What a receiver may have to hold for one comm: each eager message's size plus its overhead.
+/// A comm's first credit for eager messages, each of which costs its size plus the overhead.
 pub(crate) const WINDOW: u32 = 512 << 10;
 const EAGER_OVERHEAD: u32 = 64;
 /// Credit is given back once this much is due.
 const REFUND: u32 = WINDOW / 4;
 /// No payload joins the outbox while it holds this much.
 pub(crate) const REPLAY_LIMIT: usize = 4 << 20;
+
+/// Marks the number of a pushed message, where that stands for a buffer's.
+const PUSHED: u32 = 1 << 31;
+
+/// What an eager message takes of the session's window: the store of early ones is half gaps.
+fn eager_cost(size: usize) -> usize {
+    2 * size + EAGER_OVERHEAD as usize
+}
 
 /// The peer sent something that no correct rustnet would.
 fn violation(what: impl Display) -> Error {

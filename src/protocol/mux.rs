@@ -1,29 +1,33 @@
 //! All the comms of one session, over one control stream.
 
 mod lifecycle;
+mod pieces;
 mod requests;
 mod table;
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 pub use requests::Waiting;
-pub(super) use table::{Comms, Role};
+use table::{Comms, Role};
 
-use super::bulk::{Bulk, Way};
+use super::bulk::Way;
+use super::common::{Common, Totals};
 use super::frame::{Frame, Piece, Proof};
 use super::stream::{Inbox, Outbox};
-use super::{REPLAY_LIMIT, violation};
-use crate::memory::Copier;
+use super::window::ROOMY;
+use super::{CommId, MAX_LANES, REPLAY_LIMIT, eager_cost, violation};
+use crate::budget::{Block, Budget, Lease, Use};
 use crate::transport::Link;
 use crate::{Error, Result};
-
-/// This side's number for a comm. It is reused once both sides have closed the comm.
-pub type CommId = u32;
 
 /// An acknowledgement is sent for its own sake after this many bytes.
 const ACK_EVERY: usize = 256 << 10;
 /// Only a peer that asks for replies and never acknowledges them gets the outbox this far.
 const OUTBOX_LIMIT: usize = 16 * REPLAY_LIMIT;
+
+/// Buffers that no message has passed through for this long are given back.
+const IDLE: Duration = Duration::from_secs(10);
 
 /// Why the control stream stopped.
 #[derive(Debug)]
@@ -50,35 +54,18 @@ pub struct Opening {
     pub proof: Proof,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Totals {
-    pub messages_sent: u64,
-    pub bytes_sent: u64,
-    pub messages_received: u64,
-    pub bytes_received: u64,
-}
-
-/// What the comms share.
-#[derive(Default)]
-pub(super) struct Common {
-    pub out: Outbox,
-    pub bulk: Bulk,
-    pub copier: Copier,
-    pub totals: Totals,
-    /// Counts the sets of links. Zero before the first.
-    pub epoch: u32,
-    /// Buffers that the peer may be filling.
-    pub exposed: usize,
-    /// Requests that callers have yet to collect.
-    pub open_requests: usize,
-}
-
 /// One side of a session: its comms, and the control stream in both directions.
-#[derive(Default)]
 pub struct Mux {
-    pub(super) comms: Comms,
-    pub(super) common: Common,
+    comms: Comms,
+    common: Common,
     inbox: Inbox,
+    inbox_lease: Lease,
+    /// Counts this session among those that share the budget.
+    _counted: Option<Lease>,
+    /// How many lanes the peer lets us have.
+    lanes_allowed: usize,
+    /// How many messages there had been at a review, and since when.
+    unchanged: Option<(u64, Instant)>,
     notices: VecDeque<Notice>,
     /// Something other than acknowledgements has been read since the last one sent.
     owed: bool,
@@ -92,7 +79,78 @@ pub struct Mux {
     has_standing: bool,
 }
 
+impl Default for Mux {
+    fn default() -> Self {
+        Self::new(&Budget::default())
+    }
+}
+
 impl Mux {
+    pub(crate) fn new(budget: &Budget) -> Self {
+        Self {
+            comms: Comms::default(),
+            common: Common::new(budget),
+            inbox: Inbox::default(),
+            inbox_lease: budget.lease(Use::Buffers),
+            _counted: budget.take(Use::Sessions, 1),
+            lanes_allowed: MAX_LANES,
+            unchanged: None,
+            notices: VecDeque::new(),
+            owed: false,
+            told: 0,
+            fence_wanted: false,
+            link_busy: false,
+            used: false,
+            has_standing: false,
+        }
+    }
+
+    /// Lets messages of up to `largest` bytes go ahead of their buffers, on a path that holds
+    /// `in_flight` bytes. They are copied, so that their sends are done once a lane has them.
+    pub fn send_ahead(&mut self, largest: usize, in_flight: usize) {
+        self.common.ahead = largest.min(Block::LARGEST);
+        // Credit comes back a round trip after the bytes have left the path.
+        self.common.window_wanted = (ROOMY + 2 * in_flight).next_multiple_of(ROOMY);
+    }
+
+    /// Whether a message has been pushed since the last call. Its frame should leave before its
+    /// pieces do.
+    pub fn has_pushed(&mut self) -> bool {
+        std::mem::take(&mut self.common.pushed)
+    }
+
+    /// How many small messages have been sent on comms that carry no large ones.
+    pub fn interactive(&self) -> u64 {
+        self.common.interactive
+    }
+
+    /// Follows the budget, and gives back memory that lies idle. To be called about once a second.
+    pub fn review(&mut self, now: Instant) {
+        let common = &mut self.common;
+        common.window.review(now, &mut common.out);
+        let messages = common.totals.messages_sent + common.totals.messages_received;
+        let since = self.unchanged.filter(|it| it.0 == messages);
+        let (_, since) = *self.unchanged.insert(since.unwrap_or((messages, now)));
+        let idle = now.saturating_duration_since(since) >= IDLE;
+        if idle || common.budget.is_tight(Use::Buffers) {
+            common.out.shrink();
+            self.inbox.shrink(&mut self.inbox_lease);
+        }
+        for (_, comm) in self.comms.iter() {
+            if let Role::Receive(receiver) = &mut comm.role {
+                receiver.shrink();
+            }
+        }
+    }
+
+    pub fn allow_lanes(&mut self, most: usize) {
+        self.common.out.push(Frame::Lanes { most: most as u32 });
+    }
+
+    pub fn lanes_allowed(&self) -> usize {
+        self.lanes_allowed
+    }
+
     /// Sends whatever the peer is waiting for, and with it everything else.
     pub fn flush(&mut self, link: &mut dyn Link) -> Result<()> {
         if self.common.out.is_urgent() {
@@ -106,7 +164,7 @@ impl Mux {
         Ok(())
     }
 
-    /// Makes the next flush send what was waiting for company, acknowledgements too.
+    /// Makes the next flush send the frames that were being batched, acknowledgements too.
     pub fn hurry(&mut self) {
         self.acknowledge();
         self.common.out.hurry();
@@ -124,7 +182,7 @@ impl Mux {
         let mut any = false;
         // The bound keeps one call short however fast the peer sends.
         for _ in 0..4 {
-            self.inbox.make_room().map_err(Fault::Peer)?;
+            (self.inbox.make_room(&mut self.inbox_lease)).map_err(Fault::Peer)?;
             let (count, more) = self.inbox.read(link).map_err(Fault::Link)?;
             if count == 0 {
                 break;
@@ -215,8 +273,30 @@ impl Mux {
                 misuse,
                 reason,
             } => return self.closed(comm, misuse, reason),
+            Frame::Room { bytes, recalled } => {
+                common.credit.add(bytes, recalled, &mut common.out);
+                return Ok(());
+            }
+            Frame::Want { size, returned } => {
+                return common.window.want(size, returned, &mut common.out);
+            }
+            Frame::Lanes { most } => {
+                self.lanes_allowed = MAX_LANES.min(most as usize);
+                return Ok(());
+            }
+            Frame::Eager { comm, payload, .. } if self.comms.get(comm)?.error.is_some() => {
+                return common
+                    .window
+                    .pass(eager_cost(payload.len()), &mut common.out);
+            }
+            Frame::Push { comm, size, .. } if self.comms.get(comm)?.error.is_some() => {
+                // Its pieces must not reach a later comm with this number.
+                self.fence_wanted = true;
+                return (common.window).pass(Block::size_for(size as usize), &mut common.out);
+            }
             Frame::Piece { piece, .. } => piece.comm.get(),
             Frame::Eager { comm, .. }
+            | Frame::Push { comm, .. }
             | Frame::Offer { comm, .. }
             | Frame::Announce { comm, .. }
             | Frame::Grant { comm, .. }
@@ -243,7 +323,8 @@ impl Mux {
         }
         let outcome = act(&mut comm.role, &mut self.common);
         comm.wake();
-        if let Err(error) = outcome {
+        let delivered = |_: &mut Error| !comm.role.has_copies();
+        if let Some(error) = outcome.err().or_else(|| comm.closing.take_if(delivered)) {
             self.fail(id, error);
         }
         Ok(())
@@ -265,6 +346,7 @@ impl Mux {
         self.common.out.rewind(peer_received)?;
         self.inbox.discard();
         self.fence_wanted = false;
+        self.common.condemned.clear();
         self.common.epoch = epoch;
         self.common.bulk.restart(rails, way);
         for (_, comm) in self.comms.iter() {
@@ -320,7 +402,12 @@ impl Mux {
 
     /// Whether the peer has everything that matters. Acknowledgements are not acknowledged.
     pub fn is_acknowledged(&self) -> bool {
-        self.common.out.is_acknowledged()
+        self.common.out.is_acknowledged() && self.common.bulk.kept == 0
+    }
+
+    /// About how many bytes of sends that were reported done the peer may still lack.
+    pub fn outstanding(&self) -> usize {
+        self.common.out.held() + self.common.bulk.kept
     }
 
     pub fn expects_pieces(&self) -> bool {
@@ -331,7 +418,17 @@ impl Mux {
         self.common.open_requests
     }
 
+    #[inline]
     pub fn totals(&self) -> Totals {
-        self.common.totals
+        let mut totals = self.common.totals;
+        totals.wire_bytes_sent += self.common.out.furthest();
+        totals.wire_bytes_received += self.inbox.received();
+        totals
+    }
+
+    /// A lane has `sent` or `received` so many bytes.
+    pub fn count_on_wire(&mut self, sent: usize, received: usize) {
+        self.common.totals.wire_bytes_sent += sent as u64;
+        self.common.totals.wire_bytes_received += received as u64;
     }
 }

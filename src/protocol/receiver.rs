@@ -1,15 +1,19 @@
 //! The receiving end of one comm: matches messages to posted buffers, in order for each tag.
 
+mod early;
 mod posted;
+mod pushed;
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use self::early::{Body, Early};
 use self::posted::{Posted, merge};
-use super::frame::{Frame, Piece};
-use super::mux::Common;
+use super::common::Common;
+use super::frame::{Frame, Piece, Target};
 use super::{
-    EAGER_OVERHEAD, MAX_GROUP, MAX_MESSAGE, MAX_RECEIVES, MAX_SENDS, REFUND, WINDOW, violation,
+    EAGER_OVERHEAD, MAX_GROUP, MAX_MESSAGE, MAX_RECEIVES, MAX_SENDS, PUSHED, REFUND, REPLAY_LIMIT,
+    WINDOW, eager_cost, violation,
 };
 use crate::memory::{Buffer, Region};
 use crate::sys::heap::Grow;
@@ -43,18 +47,6 @@ struct Unmatched {
     announced: Option<u64>,
 }
 
-/// A message that came before its buffer.
-struct Early {
-    tag: i32,
-    size: usize,
-    body: Body,
-}
-
-enum Body {
-    Stashed { at: usize },
-    Offered { slot: u32 },
-}
-
 #[derive(Default)]
 pub struct Receiver {
     pub peer: u32,
@@ -66,14 +58,19 @@ pub struct Receiver {
     buffers: Vec<Posted>,
     posts: u32,
     unmatched: VecDeque<Unmatched>,
-    early: VecDeque<Early>,
-    early_offers: usize,
-    stash: Vec<u8>,
+    early: Early,
+    pushed: pushed::Table,
+    /// Emptied lists of what has landed, so that no pushed message allocates one.
+    spare_ranges: Vec<Vec<Range<u32>>>,
+    /// A pushed message was discarded while a lane may have been writing it.
+    interrupted: bool,
     /// Messages so far.
     seen: u32,
     /// What the sender may still spend, and what it will get back.
     credit: u32,
     refund: u32,
+    /// How far its credit has grown past the first, along with the session's window.
+    bonus: u32,
     withholding: bool,
     announce_for: u8,
     failed: bool,
@@ -132,7 +129,7 @@ impl Receiver {
 
         let mut announce = false;
         for (index, &(buffer, tag)) in (slot * MAX_GROUP..).zip(group) {
-            let id = self.posts << 8 | index as u32;
+            let id = (self.posts << 8 | index as u32) & !PUSHED;
             let posted = &mut self.buffers[index];
             posted.landed.clear();
             (posted.id, posted.polled, posted.size, posted.writers) = (id, polled, None, 0);
@@ -143,26 +140,15 @@ impl Receiver {
                 }
                 .span(),
             );
-            let at = self.early.iter().position(|early| early.tag == tag);
-            match at.and_then(|at| self.early.remove(at)) {
-                Some(Early {
-                    size,
-                    body: Body::Stashed { at },
-                    ..
-                }) => {
-                    let stash = std::mem::take(&mut self.stash);
-                    let outcome = self.fill(id, &stash[at..at + size], common);
-                    self.stash = stash;
+            match self.early.take(tag) {
+                Some((size, Body::Stashed { at })) => {
+                    let early = std::mem::take(&mut self.early);
+                    let outcome = self.fill(id, early.bytes(at, size), common);
+                    self.early = early;
                     outcome?;
                 }
-                Some(Early {
-                    size,
-                    body: Body::Offered { slot },
-                    ..
-                }) => {
-                    self.early_offers -= 1;
-                    self.grant(id, size, slot, common)?;
-                }
+                Some((size, Body::Offered { slot })) => self.grant(id, size, slot, common)?,
+                Some((_, Body::Pushed { number })) => self.bind(number, id, common)?,
                 None if self.failed => self.buffers[index].span = None,
                 None => {
                     self.unmatched.push_back(Unmatched {
@@ -221,10 +207,20 @@ impl Receiver {
                     .credit
                     .checked_sub(cost)
                     .ok_or_else(|| violation("it overran its window"))?;
+                common.window.charge(eager_cost(payload.len()))?;
                 self.announce_for = self.announce_for.saturating_sub(1);
                 match self.next_buffer(tag) {
                     Some(buffer) => self.fill(buffer.id, payload, common)?,
-                    None => self.keep(tag, payload)?,
+                    None => self.early.stash(tag, payload)?,
+                }
+            }
+            Frame::Push { tag, size, .. } => {
+                let (number, size) = (PUSHED | self.seen, size as usize);
+                self.expect(number, size, common)?;
+                self.announce_for = self.announce_for.saturating_sub(1);
+                match self.next_buffer(tag) {
+                    Some(buffer) => self.bind(number, buffer.id, common)?,
+                    None => self.early.add(tag, size, Body::Pushed { number })?,
                 }
             }
             Frame::Offer {
@@ -254,18 +250,7 @@ impl Receiver {
                         self.size(id, size, common)?
                     }
                     Some(_) => {}
-                    None if self.early_offers < MAX_SENDS => {
-                        self.early.make_room(1)?;
-                        self.early_offers += 1;
-                        self.early.push_back(Early {
-                            tag,
-                            size,
-                            body: Body::Offered { slot },
-                        });
-                    }
-                    None => {
-                        return Err(violation("it offered more messages than it can have open"));
-                    }
+                    None => self.early.add(tag, size, Body::Offered { slot })?,
                 }
                 // On rails the sender now counts on hearing of every buffer.
                 if common.bulk.has_rails() && size > common.bulk.max_eager() {
@@ -277,8 +262,7 @@ impl Receiver {
                 piece,
                 payload,
             } if epoch == common.epoch => {
-                let offset = self.claim(&piece)?.start;
-                let posted = self.unfilled(piece.buffer.get())?;
+                let (posted, offset) = self.claim(&piece, common)?;
                 posted.write(offset, payload, common)?;
                 self.end(&piece, common)?;
             }
@@ -304,10 +288,8 @@ impl Receiver {
             return Err(violation("it wrote to a buffer that was not open to it"));
         }
         posted.set_size(size)?;
-        common.out.push_lazy(Frame::Done {
-            comm: self.peer,
-            buffer,
-        });
+        common.totals.wire_bytes_received += size as u64;
+        common.out.push_lazy(self.done(buffer));
         self.complete(buffer, common);
         Ok(())
     }
@@ -344,39 +326,19 @@ impl Receiver {
             .ok_or_else(|| violation("it sent data for a buffer that is not posted"))
     }
 
-    fn keep(&mut self, tag: i32, payload: &[u8]) -> Result<()> {
-        if self.early.len() == self.early_offers {
-            self.stash.clear();
-        } else if self.stash.len() + payload.len() > 2 * WINDOW as usize {
-            let mut end = 0;
-            for early in &mut self.early {
-                if let Body::Stashed { at } = &mut early.body {
-                    self.stash.copy_within(*at..*at + early.size, end);
-                    (*at, end) = (end, end + early.size);
-                }
-            }
-            self.stash.truncate(end);
-        }
-        self.early.make_room(1)?;
-        self.stash.make_room(payload.len())?;
-        self.early.push_back(Early {
-            tag,
-            size: payload.len(),
-            body: Body::Stashed {
-                at: self.stash.len(),
-            },
-        });
-        self.stash.extend_from_slice(payload);
-        Ok(())
-    }
-
-    fn fill(&mut self, id: u32, payload: &[u8], common: &mut Common) -> Result<()> {
+    /// Gives a buffer to a message that the sender has not matched with it.
+    fn assign(&mut self, id: u32, size: usize) -> Result<&mut Posted> {
         let posted = self.unfilled(id)?;
         if posted.size.is_some() {
             return Err(violation("it sent two messages to one buffer"));
         }
-        posted.set_size(payload.len())?;
-        posted.write(0, payload, common)?;
+        posted.set_size(size)?;
+        Ok(posted)
+    }
+
+    fn fill(&mut self, id: u32, payload: &[u8], common: &mut Common) -> Result<()> {
+        (common.window).release(eager_cost(payload.len()), &mut common.out);
+        self.assign(id, payload.len())?.write(0, payload, common)?;
         self.complete(id, common);
         self.give_back(payload.len() as u32 + EAGER_OVERHEAD, common);
         Ok(())
@@ -385,6 +347,9 @@ impl Receiver {
     fn give_back(&mut self, bytes: u32, common: &mut Common) {
         self.refund += bytes;
         if self.refund >= REFUND && !self.failed {
+            let limit = REPLAY_LIMIT.min(common.window.size() / 16) as u32;
+            let more = limit.saturating_sub(WINDOW + self.bonus);
+            (self.bonus, self.refund) = (self.bonus + more, self.refund + more);
             common.out.push(Frame::Credit {
                 comm: self.peer,
                 bytes: self.refund,
@@ -461,29 +426,40 @@ impl Receiver {
         common.totals.bytes_received += posted.size.unwrap_or(0) as u64;
     }
 
-    fn claim(&mut self, piece: &Piece) -> Result<Range<usize>> {
-        let range = piece.range()?;
-        let posted = self.unfilled(piece.buffer.get())?;
+    /// What pieces with this number fill: a caller's buffer, or a pushed message.
+    fn destination(&mut self, id: u32) -> Result<&mut Posted> {
+        match id {
+            ..PUSHED => self.unfilled(id),
+            _ => self.pushed(id).map(|pushed| &mut pushed.posted),
+        }
+    }
+
+    fn claim(&mut self, piece: &Piece, common: &mut Common) -> Result<(&Posted, usize)> {
+        let (range, id, size) = (
+            piece.range()?,
+            piece.buffer.get(),
+            piece.size.get() as usize,
+        );
+        if id >= PUSHED {
+            self.make_place(id, size, common)?;
+        }
+        let posted = self.destination(id)?;
         if !posted.exposed {
             return Err(violation(
                 "it sent a piece for a buffer that it was not given",
             ));
         }
-        posted.set_size(piece.size.get() as usize)?;
+        posted.set_size(size)?;
         posted.writers += 1;
-        Ok(range)
+        Ok((posted, range.start))
     }
 
-    pub fn begin(&mut self, piece: &Piece) -> Result<Landing> {
-        let offset = self.claim(piece)?.start;
-        match self.unfilled(piece.buffer.get())? {
-            Posted {
-                span: Some(span),
-                polled,
-                ..
-            } if !span.on_gpu() => Ok(Landing {
+    pub fn begin(&mut self, piece: &Piece, common: &mut Common) -> Result<Landing> {
+        let (posted, offset) = self.claim(piece, common)?;
+        match &posted.span {
+            Some(span) if !span.on_gpu() => Ok(Landing {
                 address: span.address + offset,
-                polled: *polled,
+                polled: posted.polled,
             }),
             _ => Err(violation("it sent a piece for GPU memory on a lane")),
         }
@@ -491,31 +467,37 @@ impl Receiver {
 
     pub fn end(&mut self, piece: &Piece, common: &mut Common) -> Result<()> {
         let (buffer, start) = (piece.buffer.get(), piece.offset.get());
-        let posted = self.unfilled(buffer)?;
+        let posted = self.destination(buffer)?;
         posted.writers -= 1;
         merge(&mut posted.landed, start..start + piece.len.get())?;
-        if posted.writers == 0 && posted.landed[0] == (0..piece.size.get()) {
-            self.complete(buffer, common);
-            common.out.push(Frame::Done {
-                comm: self.peer,
-                buffer,
-            });
+        if posted.writers > 0 || posted.landed[0] != (0..piece.size.get()) {
+            return Ok(());
         }
+        if buffer < PUSHED {
+            self.complete(buffer, common);
+        } else {
+            posted.close(common);
+            self.deliver(buffer, common)?;
+        }
+        common.out.push(self.done(buffer));
         Ok(())
+    }
+
+    fn done(&self, buffer: u32) -> Frame<'static> {
+        let (comm, seen) = (self.peer, self.seen);
+        Frame::Done { comm, buffer, seen }
     }
 
     /// Says, for new links, what each exposed buffer still lacks and how to reach it.
     pub fn restart(&mut self, common: &mut Common) {
-        for posted in self.buffers.iter_mut().filter(|posted| posted.exposed) {
-            posted.writers = 0;
-            posted.landed.retain(|range| range.start == 0);
-            let from = posted.landed.first().map_or(0, |range| range.end);
-            let target = posted.expose(common);
-            common.out.push(Frame::Need {
-                comm: self.peer,
-                from,
-                target,
-            });
+        let pushed = self.pushed.values_mut().map(|pushed| &mut pushed.posted);
+        for posted in (self.buffers.iter_mut().chain(pushed)).filter(|posted| posted.exposed) {
+            let target = match posted.id {
+                ..PUSHED => posted.expose(common),
+                id => Target::pushed(id, posted.size.unwrap_or(0)),
+            };
+            let (comm, from) = (self.peer, posted.restart());
+            common.out.push(Frame::Need { comm, from, target });
         }
     }
 
@@ -526,25 +508,40 @@ impl Receiver {
             .any(|span| span.lies_in(region))
     }
 
+    /// Gives back the memory of early messages, if none has come since the last call.
+    pub fn shrink(&mut self) {
+        self.early.shrink();
+    }
+
+    /// Keeps only the first `count` early messages.
+    pub fn drop_early(&mut self, count: usize, common: &mut Common) {
+        while let Some((size, body)) = self.early.pop_past(count) {
+            match body {
+                Body::Stashed { .. } => common.window.release(eager_cost(size), &mut common.out),
+                Body::Pushed { number } => self.discard(number, common),
+                Body::Offered { .. } => {}
+            }
+        }
+    }
+
     /// Lets go of the unfilled buffers. Returns whether a link may still be writing to one.
     pub fn abandon(&mut self, error: &Error, common: &mut Common) -> bool {
         self.failed = true;
         self.unmatched.clear();
-        // Past a message that can no longer come, the rest would fill the wrong buffers.
-        let offer = self
-            .early
-            .iter()
-            .position(|early| matches!(early.body, Body::Offered { .. }));
-        self.early.truncate(if error.kind() == ErrorKind::Remote {
-            offer.unwrap_or(usize::MAX)
-        } else {
-            0
-        });
-        self.early_offers = 0;
         let exposed = common.exposed;
+        // Past a message that can no longer come, the rest would fill the wrong buffers.
+        let is_whole = |body: &Body| match *body {
+            Body::Stashed { .. } => true,
+            Body::Pushed { number } => self.pushed[&number].is_whole(),
+            Body::Offered { .. } => false,
+        };
+        let whole = self.early.bodies().take_while(is_whole).count();
+        let lasting = error.kind() == ErrorKind::Remote;
+        self.drop_early(if lasting { whole } else { 0 }, common);
+        self.discard_unlisted(common);
         self.buffers
             .iter_mut()
             .for_each(|posted| posted.close(common));
-        common.exposed < exposed
+        common.exposed < exposed || self.interrupted
     }
 }

@@ -13,7 +13,7 @@ use snow::HandshakeState;
 
 use crate::memory::copy_in_order;
 use crate::sys::heap::lengthen;
-use crate::transport::{Link, LinkStatus};
+use crate::transport::{Link, LinkStatus, Meter};
 use crate::{Error, Result};
 
 /// A record's length and its complement. A length that was damaged upwards would otherwise be
@@ -260,6 +260,14 @@ impl Link for Sealed {
 
     fn pace(&mut self) -> usize {
         self.link.pace()
+    }
+
+    fn throttle(&mut self, rate: Option<u64>) {
+        self.link.throttle(rate);
+    }
+
+    fn meter(&self) -> Option<Meter> {
+        self.link.meter()
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

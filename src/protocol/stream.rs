@@ -5,17 +5,18 @@ use std::io::{IoSlice, IoSliceMut};
 
 use super::frame::{Frame, MAX_FRAME};
 use super::violation;
+use crate::budget::{Budget, Lease, Use};
 use crate::sys::heap::{self, Grow};
 use crate::transport::Link;
 use crate::{Error, Result};
 
-/// The payloads that an outbox takes even when memory is short.
-const ALLOWANCE: usize = 2 * MAX_FRAME;
+/// What either end holds without asking the budget, beside one frame that is longer.
+const ALLOWANCE: usize = 16 << 10;
 
 /// Everything written that the peer has not acknowledged, kept to be sent again.
-#[derive(Default)]
 pub struct Outbox {
     bytes: VecDeque<u8>,
+    lease: Lease,
     /// The stream offset of the front of `bytes`.
     acked: u64,
     /// How far the current link has taken it.
@@ -33,7 +34,29 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    pub(super) fn append(&mut self, bytes: &[u8]) {
+    pub(super) fn new(budget: &Budget) -> Self {
+        Self {
+            bytes: VecDeque::new(),
+            lease: budget.lease(Use::Buffers),
+            acked: 0,
+            sent: 0,
+            furthest: 0,
+            doubtful: 0,
+            urgent: 0,
+            needed: 0,
+            starved: None,
+        }
+    }
+
+    /// Gives back the memory that it is not using.
+    pub(super) fn shrink(&mut self) {
+        if self.held() <= ALLOWANCE {
+            self.bytes.shrink_to(ALLOWANCE);
+            self.lease.resize(0);
+        }
+    }
+
+    fn append(&mut self, bytes: &[u8]) {
         if self.starved.is_none() {
             match self.bytes.make_room(bytes.len()) {
                 Ok(()) => self.bytes.extend(bytes),
@@ -47,10 +70,14 @@ impl Outbox {
     #[inline]
     pub(super) fn admits(&mut self, len: usize) -> bool {
         let (wanted, capacity) = (self.held() + len, self.bytes.capacity());
-        wanted <= capacity - capacity / 8
-            || ((wanted <= ALLOWANCE || heap::is_plenty())
-                && self.bytes.make_room(len + capacity / 4).is_ok())
-            || self.is_acknowledged()
+        wanted <= capacity - capacity / 8 || self.grow(wanted) || self.is_acknowledged()
+    }
+
+    #[cold]
+    fn grow(&mut self, wanted: usize) -> bool {
+        let size = (wanted + wanted / 4).next_power_of_two();
+        (size <= ALLOWANCE || (self.lease.resize(size) && heap::is_plenty()))
+            && self.bytes.try_reserve_exact(size - self.held()).is_ok()
     }
 
     /// Fails if a frame was dropped for lack of memory.
@@ -64,9 +91,9 @@ impl Outbox {
         self.hurry();
     }
 
-    /// Adds a frame that can wait for company.
+    /// Adds a frame that can wait to be sent with others.
     pub fn push_lazy(&mut self, frame: Frame<'_>) {
-        frame.encode(self);
+        frame.encode(&mut |bytes| self.append(bytes));
         self.needed = self.end();
     }
 
@@ -74,7 +101,7 @@ impl Outbox {
         Frame::Ack {
             offset: received as u32,
         }
-        .encode(self);
+        .encode(&mut |bytes| self.append(bytes));
         self.hurry();
     }
 
@@ -191,13 +218,28 @@ impl Inbox {
         self.end = self.start;
     }
 
+    /// Gives back its memory, and what `lease` holds for it, unless it has part of a frame.
+    pub(super) fn shrink(&mut self, lease: &mut Lease) {
+        if self.start == self.end && self.buffer.len() > ALLOWANCE {
+            (self.buffer, self.start, self.end) = Default::default();
+            lease.resize(0);
+        }
+    }
+
     /// To be called before each read. A lack of memory matters only if a frame does not fit.
     #[inline]
-    pub(super) fn make_room(&mut self) -> Result<()> {
+    pub(super) fn make_room(&mut self, lease: &mut Lease) -> Result<()> {
         if self.end < self.buffer.len() {
             return Ok(());
         }
-        let len = (4 * self.end).clamp(Self::SMALLEST, Self::LARGEST);
+        let mut len = (4 * self.end).clamp(Self::SMALLEST, Self::LARGEST);
+        if len > ALLOWANCE && !lease.resize(len) {
+            len = if self.start == 0 {
+                self.end + ALLOWANCE
+            } else {
+                0
+            };
+        }
         heap::lengthen(&mut self.buffer, len).or_else(|error| match self.start {
             0 => Err(error),
             _ => Ok(()),

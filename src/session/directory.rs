@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -10,6 +10,7 @@ use super::machine::note::{About, FabricOffer, MAX_LISTED, Note};
 use super::machine::{Config, Observed, STALE};
 use super::state::State;
 use super::{End, Pair, Scope, Session};
+use crate::budget::Budget;
 use crate::devices::{Devices, Offered};
 use crate::events::Labels;
 use crate::protocol::handle::{Endpoint, Handle, Secret};
@@ -52,12 +53,15 @@ pub struct Directory {
     /// Where each interface listens.
     pub addresses: Vec<SocketAddr>,
     pub poller: Poller,
+    pub budget: Budget,
     pub listens: Mutex<HashMap<u64, Listen>>,
     /// Why no connection can be accepted, and since when.
     pub starved: Mutex<Option<(Error, Instant)>>,
     sessions: Mutex<Sessions>,
     woken: Mutex<Vec<u64>>,
     tokens: AtomicU64,
+    /// A far peer has been reported.
+    hinted: AtomicBool,
 }
 
 impl Directory {
@@ -67,6 +71,9 @@ impl Directory {
         addresses: Vec<SocketAddr>,
     ) -> Result<Self> {
         Ok(Self {
+            budget: Budget::new(settings.memory),
+            // Whoever has set the size of NCCL's buffers needs no hint.
+            hinted: settings.env.text("NCCL_BUFFSIZE").is_some().into(),
             settings,
             devices,
             process: u64::from_ne_bytes(sys::random()?),
@@ -85,6 +92,11 @@ impl Directory {
     /// A number that the poller has not been given before.
     pub fn token(&self) -> u64 {
         self.tokens.fetch_add(1, Relaxed)
+    }
+
+    /// Whether a far peer is the first.
+    pub fn first_far(&self) -> bool {
+        !self.hinted.swap(true, Relaxed)
     }
 
     pub fn endpoint(&self, scope: &Scope, device: usize) -> Endpoint {
@@ -272,6 +284,7 @@ impl Directory {
             Vec::new()
         };
         let mut state = State {
+            mux: Mux::new(&self.budget),
             observed,
             held,
             known_addresses,

@@ -4,6 +4,7 @@
 //! service thread has its [`machine`], which decides when to make and replace its links. A thread may take the
 //! session's lock while it holds a lane's, never the other way round.
 
+mod codec_speed;
 mod directory;
 mod lane;
 pub mod lanes;
@@ -16,7 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 pub use directory::Directory;
-pub use lane::Lane;
+pub use lane::{Lane, Place};
 pub use machine::Ending;
 pub use state::{Guard, KNOCK, Links};
 
@@ -131,6 +132,9 @@ impl Session {
         let waits = pending(&outcome) && state.mux.totals().messages_received == received;
         if waits || outcome.is_err() || state.mux.open_requests() == 0 {
             state.transmit();
+        }
+        if state.mux.open_requests() == 0 && state.mux.moving() > 0 {
+            state.hand_over_lanes();
         }
         // After a panic the comms may not have heard of the end.
         if let (Ok(None), Some(ending)) = (&outcome, &state.ending) {

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use super::codec_speed::CODEC_SPEED;
 use super::lane::{Lane, Place};
+use crate::protocol::bulk::Cut;
 use crate::protocol::lane::Step;
 use crate::settings::Settings;
 use crate::sys::cpu::Cores;
@@ -19,11 +21,18 @@ const MOST_WORKERS: usize = 16;
 /// A worker stays awake this long after its last piece, which bridges the steps of a collective.
 const SPIN: Duration = Duration::from_millis(1);
 
+/// Smaller pieces cost more in calls than they save, and larger ones balance badly.
+const PIECE_SIZES: (usize, usize) = (64 << 10, 512 << 10);
+
 pub struct Pool {
     cores: Cores,
     cap: Option<usize>,
     workers: Vec<(Arc<Worker>, JoinHandle<()>)>,
     tokens: u64,
+    /// Bytes a second that one core encodes or decodes.
+    pub codec_speed: f64,
+    /// The simulation cuts messages more finely.
+    pub fixed_cut: Option<Cut>,
 }
 
 impl Pool {
@@ -33,6 +42,8 @@ impl Pool {
             cap: settings.threads,
             workers: Vec::new(),
             tokens: 0,
+            codec_speed: *CODEC_SPEED,
+            fixed_cut: None,
         }
     }
 
@@ -57,6 +68,14 @@ impl Pool {
             0 => 3,
             _ => self.share(ranks).clamp(4, 7),
         }
+    }
+
+    /// How to cut messages for lanes of which so many have `workers`.
+    pub fn cut(&self, workers: usize, ranks: usize) -> Cut {
+        self.fixed_cut.unwrap_or(Cut {
+            shares: workers.min(self.share(ranks)).max(1),
+            sizes: (PIECE_SIZES.0, PIECE_SIZES.1 << usize::from(workers == 0)),
+        })
     }
 
     /// The worker for a new lane on `link` and its token there, in a process that holds `ranks`.

@@ -57,6 +57,12 @@ pub struct State {
     pub retired: Vec<Arc<Lane>>,
     pub wants_lanes: bool,
     pub cut: Option<Cut>,
+    /// Pieces are compressed while this many bytes are on their way.
+    pub compress_from: Option<usize>,
+    /// The bytes of the pieces sent since the last sample, and what they came to on the wire.
+    pub lanes_sent: (u64, u64),
+    /// The bytes that the peer's host has acknowledged on all lanes there have been.
+    pub lanes_acknowledged: u64,
     /// A caller has read the control link since the driver last looked.
     pub polled: bool,
     /// The driver will look again within a tick.

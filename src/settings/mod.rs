@@ -32,6 +32,12 @@ pub struct Settings {
     pub port_range: Option<RangeInclusive<u16>>,
     /// Whether lanes may choose their congestion control.
     pub(crate) own_congestion: bool,
+    /// The lanes that each session sends on; `None` fits them to the path.
+    pub(crate) flows: Option<usize>,
+    /// The bytes that all sessions may hold for copies, windows and early arrivals.
+    pub(crate) memory: usize,
+    /// `None` if it is not set.
+    pub(crate) compress: Option<Compress>,
     /// Which devices NCCL is offered.
     pub transport: TransportChoice,
     /// Whether GIN devices are offered.
@@ -67,6 +73,14 @@ pub enum TransportChoice {
     Rdma,
 }
 
+/// The value of `RUSTNET_COMPRESS`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Compress {
+    Auto,
+    On,
+    Off,
+}
+
 /// The value of `RUSTNET_GIN_SIGNALS`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum GinSignals {
@@ -84,6 +98,9 @@ impl Default for Settings {
             peer_timeout: Duration::from_secs(30),
             port_range: None,
             own_congestion: true,
+            flows: None,
+            memory: crate::budget::DEFAULT_MEMORY,
+            compress: None,
             transport: TransportChoice::Auto,
             gin: true,
             gin_signals: GinSignals::Auto,
@@ -112,6 +129,15 @@ impl Settings {
             setting.apply(&env, &mut settings)?;
         }
         Ok(Self { env, ..settings })
+    }
+
+    /// Lengths tell about the data, so encrypted traffic is compressed only if that is asked for.
+    pub(crate) fn compress(&self) -> Compress {
+        match self.compress {
+            Some(choice) => choice,
+            None if self.encrypted() => Compress::Off,
+            None => Compress::Auto,
+        }
     }
 
     /// Whether TCP traffic is encrypted.

@@ -8,7 +8,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::time::Duration;
 
 use super::environment::{invalid, switch};
-use super::{Environment, GinSignals, Settings, TransportChoice};
+use super::{Compress, Environment, GinSignals, Settings, TransportChoice};
 use crate::memory::cuda::CopyContext;
 use crate::{Error, Result};
 
@@ -70,6 +70,48 @@ pub const SETTINGS: &[Setting] = &[
                 let cores = text.parse().ok().filter(|cores| (1..=4096).contains(cores));
                 settings.cores = Some(cores.ok_or(MALFORMED)?);
             }
+            Ok(())
+        },
+    },
+    Setting {
+        name: "RUSTNET_COMPRESS",
+        allowed: "auto, on or off",
+        default: "auto, or off with a key file",
+        meaning: "Whether large messages over TCP are compressed, without loss. `auto` does so while \
+                  the link is the limit and the data shrinks. Each sender decides for itself.",
+        store: |settings, text| {
+            settings.compress = Some(match switch(text) {
+                Some(true) => Compress::On,
+                Some(false) => Compress::Off,
+                None if text.eq_ignore_ascii_case("auto") => Compress::Auto,
+                None => return Err(MALFORMED),
+            });
+            Ok(())
+        },
+    },
+    Setting {
+        name: "RUSTNET_FLOWS",
+        allowed: "auto, or a number from 1 to 64",
+        default: "auto",
+        meaning: "The TCP connections on which large messages go to each peer, as far as \
+                  descriptors allow. `auto` adds them while they add speed.",
+        store: |settings, text| {
+            if !text.eq_ignore_ascii_case("auto") {
+                let flows = text.parse().ok().filter(|flows| (1..=64).contains(flows));
+                settings.flows = Some(flows.ok_or(MALFORMED)?);
+            }
+            Ok(())
+        },
+    },
+    Setting {
+        name: "RUSTNET_MEMORY",
+        allowed: "bytes from 1M to 1024G, such as 64M or 1G",
+        default: "256M",
+        meaning: "The memory that a process may use for copies of what it sends, and for what \
+                  arrives before its receive. With too little, far and full links get slower.",
+        store: |settings, text| {
+            let bytes = bytes(text).filter(|bytes| (1 << 20..=1 << 40).contains(bytes));
+            settings.memory = bytes.ok_or(MALFORMED)?;
             Ok(())
         },
     },
@@ -276,6 +318,7 @@ fn bytes(text: &str) -> Option<usize> {
         "" | "b" => 1,
         "k" | "kb" | "kib" => 1 << 10,
         "m" | "mb" | "mib" => 1 << 20,
+        "g" | "gb" | "gib" => 1 << 30,
         _ => return None,
     };
     number.trim().parse::<usize>().ok()?.checked_mul(unit)

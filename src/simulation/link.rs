@@ -12,7 +12,7 @@ use crate::session::Session;
 use crate::session::machine::Route;
 use crate::transport::tcp::Reading;
 use crate::transport::{
-    Action, Device, Link, LinkOptions, LinkStatus, OneSided, Operation, Transport,
+    Action, Device, Flow, Link, LinkOptions, LinkStatus, Meter, OneSided, Operation, Transport,
 };
 use crate::{Error, Result};
 
@@ -285,6 +285,25 @@ impl Link for Plug {
     fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
         let device = self.network.get().wires[self.wire].ends[self.side].device;
         device.map(|_| self as _)
+    }
+
+    fn meter(&self) -> Option<Meter> {
+        let (network, wire, side) = (self.network.clone(), self.wire, self.side);
+        Some(Box::new(move || {
+            let network = network.get();
+            let (reading, backlog) = (
+                network.read(wire, side),
+                network.wires[wire].ends[side].travelling,
+            );
+            Flow {
+                acknowledged: reading.acknowledged,
+                packets: reading.packets,
+                resent: reading.status.retransmissions,
+                backlog,
+                unsent: backlog / 2,
+                distance: reading.distance,
+            }
+        }))
     }
 
     fn status(&mut self) -> LinkStatus {

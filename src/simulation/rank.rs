@@ -36,8 +36,6 @@ pub struct Rank {
     /// Every session that a comm has been on.
     pub sessions: Vec<Arc<Session>>,
     pub log: Arc<Mutex<Vec<(Level, String)>>>,
-    /// How it cuts messages, which is finer than for real.
-    pub cut: Cut,
     pub stopped_until: u64,
     /// When it next runs, and when it last had something to do.
     pub due: u64,
@@ -75,7 +73,12 @@ impl Rank {
             closed: false.into(),
         });
         let acceptor = Acceptor::new(Arc::clone(&directory), tcp, Vec::new()).unwrap();
-        let tools = Tools::new(Arc::new(host), Pool::new(&site.settings), site.start);
+        let mut pool = Pool::new(&site.settings);
+        (pool.fixed_cut, pool.codec_speed) = (Some(cut), 4e9);
+        let tools = Tools::new(Arc::new(host), pool, site.start);
+        network.get().ledger.budgets.push(directory.budget.clone());
+        // The hint about NCCL's buffers is no alarm.
+        directory.first_far();
         Self {
             number,
             work: Work::new(Arc::clone(&directory), acceptor, tools),
@@ -83,7 +86,6 @@ impl Rank {
             scope,
             sessions: Vec::new(),
             log,
-            cut,
             stopped_until: 0,
             due: 0,
             stirred: 0,

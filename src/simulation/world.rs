@@ -19,7 +19,7 @@ use crate::protocol::bulk::{Cut, Way};
 use crate::protocol::frame::MAX_FRAME;
 use crate::protocol::{LINE, REPLAY_LIMIT};
 use crate::session::Ending;
-use crate::settings::Settings;
+use crate::settings::{Compress, Settings};
 use crate::sys::lock;
 
 const SECOND: u64 = 1_000_000;
@@ -107,6 +107,9 @@ impl World {
             cores: Some(2),
             // Key exchanges are slow in a debug build.
             key: (rng.u16(..400) == 0).then_some([3; 32]),
+            memory: 1 << [20, 23, 28, 28][rng.usize(..4)],
+            flows: (rng.u8(..8) == 0).then(|| rng.usize(1..6)),
+            compress: (rng.u8(..4) == 0).then_some(Compress::On),
             ..Settings::default()
         };
         let site = Site {
@@ -361,8 +364,7 @@ impl World {
             idle &= free;
         }
         for session in &rank.sessions {
-            let mut state = session.lock();
-            state.cut = state.cut.and(Some(rank.cut));
+            let state = session.lock();
             let (held, open) = (state.mux.outbox().held(), state.mux.open_requests());
             drop(state);
             assert!(

@@ -93,6 +93,7 @@
 //! # Ok::<(), rustnet::Error>(())
 //! ```
 
+mod flow;
 #[doc(hidden)]
 pub mod tcp;
 pub mod verbs;
@@ -104,6 +105,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+#[doc(hidden)]
+pub use flow::{Flow, Meter};
 
 use crate::Result;
 
@@ -191,6 +195,15 @@ pub trait Link: Send {
     #[doc(hidden)]
     fn pace(&mut self) -> usize {
         usize::MAX
+    }
+
+    /// Holds the link to so many bytes a second.
+    #[doc(hidden)]
+    fn throttle(&mut self, _rate: Option<u64>) {}
+
+    #[doc(hidden)]
+    fn meter(&self) -> Option<Meter> {
+        None
     }
 
     /// A descriptor that `epoll` reports when `recv` or `send` can go on. Without one the link is

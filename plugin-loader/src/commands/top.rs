@@ -205,13 +205,15 @@ impl Sample {
                 peer.transport.clone(),
                 or_dash(speed(|peer| peer.bytes_sent)),
                 or_dash(speed(|peer| peer.bytes_received)),
+                or_dash(speed(|peer| peer.wire_bytes_sent)),
+                or_dash(speed(|peer| peer.wire_bytes_received)),
                 or_dash(peer.round_trip_seconds.map(time)),
                 peer.retransmissions.to_string(),
                 peer.recoveries.to_string(),
                 or_dash(waiting),
             ]
         });
-        let head = "PID JOB RANK DEVICE PEER VIA SEND RECEIVE RTT RETRANS RECOVERED WAITING";
+        let head = "PID JOB RANK DEVICE PEER VIA SEND RECEIVE WIRE-OUT WIRE-IN RTT RETRANS RECOVERED WAITING";
         let head = head.split(' ').map(String::from).collect();
         notes + &table("", [head].into_iter().chain(rows)) + &self.fabric_counters()
     }

@@ -12,13 +12,13 @@ pub struct Cut {
 
 impl Cut {
     /// How many pieces `rest`, which ends a message, makes.
-    pub(super) fn count(&self, rest: &Piece) -> usize {
+    pub(crate) fn count(&self, rest: &Piece) -> usize {
         let (size, rest) = (rest.size.get() as usize, rest.len.get() as usize);
         let shares = self.shares.min(size / self.sizes.0);
         ((rest * shares + size / 2) / size).max(rest.div_ceil(self.sizes.1))
     }
 
-    pub(super) fn first(&self, rest: &Piece) -> usize {
+    pub(crate) fn first(&self, rest: &Piece) -> usize {
         let len = rest.len.get() as usize;
         len.div_ceil(self.count(rest))
             .next_multiple_of(LINE)

@@ -15,7 +15,7 @@ pub use mux::mux;
 
 use super::frame::{Frame, MAX_FRAME};
 use super::handle::{HANDLE_LEN, Handle};
-use super::{LINE, MAGIC, MAX_EAGER, MAX_MESSAGE, Outbox, VERSION};
+use super::{LINE, MAGIC, MAX_EAGER, MAX_MESSAGE, VERSION};
 use crate::Result;
 use crate::sys::lock;
 use crate::transport::{Link, OneSided, Operation};
@@ -145,10 +145,9 @@ impl OneSided for Pipe {
 }
 
 fn encoded(frame: Frame<'_>) -> Vec<u8> {
-    let (mut out, mut pipe) = (Outbox::default(), Pipe::default());
-    out.push(frame);
-    out.write(&mut pipe).unwrap();
-    pipe.said()
+    let mut encoded = Vec::new();
+    frame.encode(&mut |bytes| encoded.extend_from_slice(bytes));
+    encoded
 }
 
 /// A handle is refused, or has an address and survives being passed on.
@@ -188,7 +187,7 @@ pub fn frames(data: &[u8]) {
     };
     check(data);
     let mut choices = Choices(data);
-    let (kind, count, len) = (choices.below(17), choices.below(10), 8 * choices.below(10));
+    let (kind, count, len) = (choices.below(21), choices.below(10), 8 * choices.below(10));
     let words = [kind as u32 | (count as u32) << 8, choices.near(len as u32)];
     let body: Vec<_> = (0..count + len / 4).map(|_| choices.number()).collect();
     check(&Vec::from_iter(

@@ -1,14 +1,18 @@
 //! A whole mux and a lane, used properly by their callers, with a peer that says anything.
 
+use std::collections::HashMap;
+
+use rustnet_codec::{MAX_BLOCK, encode};
 use zerocopy::IntoBytes;
 
 use super::{Choices, Pipe, encoded};
-use crate::Result;
+use crate::budget::{Budget, Use};
 use crate::protocol::blocks::{Block, Ledger};
 use crate::protocol::bulk::{Cut, Rail, Way};
 use crate::protocol::frame::{Frame, MAX_TAIL, Piece, Target};
-use crate::protocol::lane::{Incoming, Landing, Sink, Step};
-use crate::protocol::{CommId, LINE, MAX_GROUP, MAX_RAILS, Mux, Notice, Opening};
+use crate::protocol::lane::{BLOCKS, Header, Incoming, Landing, RAW, Sink, Step};
+use crate::protocol::{CommId, LINE, MAX_GROUP, MAX_RAILS, Mux, Notice, Opening, PUSHED};
+use crate::{Error, Result};
 
 pub(super) const PROOF: [u8; 16] = [7; 16];
 const LONGEST: u32 = 140 << 10;
@@ -39,12 +43,24 @@ struct Victim {
     offers: Vec<(CommId, u32)>,
     /// The peer numbers its own buffers in turn.
     buffers: u32,
+    /// The numbers of the messages that were pushed to the peer.
+    pushed: Vec<u32>,
+    /// How many messages the peer has sent on each comm, and how many it has been sent.
+    counts: HashMap<CommId, u32>,
 }
 
 /// Nothing is written outside an open receive or read outside an open send, whatever arrives.
 pub fn mux(data: &[u8]) {
     let mut choices = Choices(data);
-    let mut victim = Victim::default();
+    let budget = Budget::new(16 << 20);
+    let mut victim = Victim {
+        mux: Mux::new(&budget),
+        ..Victim::default()
+    };
+    victim.ledger.budgets.push(budget.clone());
+    victim
+        .mux
+        .send_ahead(LONGEST as usize >> choices.below(3), 0);
     victim.reconnect(&mut choices);
     victim.connect(&mut choices);
     let opening = Opening {
@@ -70,6 +86,11 @@ pub fn mux(data: &[u8]) {
         .spent
         .iter()
         .for_each(Block::check_untouched_since_reuse);
+    drop(victim);
+    assert_eq!(
+        [Use::Buffers, Use::Windows].map(|of| budget.used(of)),
+        [0, 0]
+    );
 }
 
 fn pick<T: Copy + Default>(from: &[T], choices: &mut Choices<'_>) -> T {
@@ -92,9 +113,10 @@ impl Victim {
                 .mux
                 .set_way([Way::Held, Way::Lanes, Way::Logged][choices.below(3)]),
             6 if !self.comms.is_empty() => self.release(comm),
-            7..14 => {
-                let piece = self.piece(choices);
-                self.lane.0.feed(piece.as_bytes());
+            7 | 8 => self.feed_blocks(choices),
+            9..14 => {
+                let (piece, coding) = (self.piece(choices), choices.near(RAW).into());
+                self.lane.0.feed(Header { piece, coding }.as_bytes());
                 // Often only half, so that other frames find a piece under way.
                 let len =
                     choices.near(piece.len.get()).min(LONGEST) as usize >> (choices.below(3) / 2);
@@ -113,11 +135,31 @@ impl Victim {
         }
     }
 
+    fn feed_blocks(&mut self, choices: &mut Choices<'_>) {
+        let (piece, coding) = (self.piece(choices), BLOCKS.into());
+        self.lane.0.feed(Header { piece, coding }.as_bytes());
+        for raw in FILLER[..piece.len.get().min(LONGEST) as usize].chunks(MAX_BLOCK) {
+            let mut block = raw.to_vec();
+            let len = encode(raw, &mut block).unwrap_or(raw.len());
+            let at = choices.below(len);
+            block[at] = choices.near(block[at].into()) as u8;
+            self.lane.0.feed(&choices.near(len as u32).to_le_bytes());
+            self.lane.0.feed(&block[..len]);
+        }
+    }
+
+    /// The number of the next message on `comm`, which this counts.
+    fn count(&mut self, comm: CommId) -> u32 {
+        let count = self.counts.entry(comm).or_default();
+        std::mem::replace(count, *count + 1) | PUSHED
+    }
+
     /// The peer gives each comm the number that it has here.
     fn connect(&mut self, choices: &mut Choices<'_>) {
         let comm = self.mux.open(0, 0, PROOF, PROOF);
         self.comms.push((comm, true));
-        let credit = choices.number();
+        let (credit, bytes, recalled) = (choices.number(), choices.near(1 << 20), 0);
+        self.control.feed(&encoded(Frame::Room { bytes, recalled }));
         self.control.feed(&encoded(Frame::Opened {
             comm,
             from: comm,
@@ -195,7 +237,28 @@ impl Victim {
         let (comm, tag) = (choices.near(comm), choices.below(2) as i32);
         let (number, epoch) = (choices.number(), choices.near(self.mux.epoch()));
         let filler = |len: u32| &FILLER[..MAX_TAIL.min(len as usize)];
-        match (choices.near(sending.into()) == 1, choices.below(32)) {
+        match (choices.near(sending.into()) == 1, choices.below(40)) {
+            (_, 32) => Frame::Room {
+                bytes: number,
+                recalled: choices.number(),
+            },
+            (_, 33) => Frame::Want {
+                size: number,
+                returned: choices.near(0),
+            },
+            (_, 34) => Frame::Lanes { most: number },
+            (true, 35..) => Frame::Done {
+                comm,
+                buffer: pick(&self.pushed, choices),
+                seen: number,
+            },
+            (false, 35..) => {
+                let likely = LINE << (3 * choices.below(4));
+                let size = choices.near(likely as u32);
+                let target = Target::pushed(self.count(comm), size as usize);
+                self.targets.push((comm, target));
+                Frame::Push { comm, tag, size }
+            }
             (_, 0) => Frame::Ack {
                 offset: choices.near(self.mux.outbox().furthest() as u32),
             },
@@ -236,18 +299,20 @@ impl Victim {
             (true, 24..29) => Frame::Done {
                 comm,
                 buffer: self.target(false, choices).buffer,
+                seen: number,
             },
             (true, _) => Frame::Credit {
                 comm,
                 bytes: choices.number(),
                 seen: number,
             },
-            (false, 5..12) => Frame::Eager {
-                comm,
-                tag,
-                payload: filler(number),
-            },
+            (false, 5..12) => {
+                self.count(comm);
+                let payload = filler(number);
+                Frame::Eager { comm, tag, payload }
+            }
             (false, 12..22) => {
+                self.count(comm);
                 let size = pick(&self.targets, choices).1.capacity;
                 Frame::Offer {
                     comm,
@@ -327,6 +392,7 @@ impl Victim {
     fn release(&mut self, comm: CommId) {
         self.mux.release(comm);
         self.comms.retain(|&(other, _)| other != comm);
+        self.counts.remove(&comm);
         let abandoned = self.requests.extract_if(.., |request| request.comm == comm);
         let blocks = abandoned.flat_map(|request| request.blocks).collect();
         self.take_back(blocks);
@@ -389,8 +455,11 @@ impl Victim {
             sizes: (LINE, MAX_TAIL),
         };
         while let Some(part) = self.mux.take_piece(cut) {
-            self.ledger
-                .holder(part.address..part.address + part.piece.range().unwrap().len());
+            let len = part.piece.range().unwrap().len();
+            for address in part.keep.iter().map(|it| it.address).chain([part.address]) {
+                self.ledger.holder(address..address + len);
+            }
+            self.mux.kept(&part);
         }
         self.mux.log_pieces();
         self.mux.post_writes(&mut self.links).unwrap();
@@ -408,7 +477,15 @@ impl Victim {
                 Frame::Announce { comm, target, .. } | Frame::Grant { comm, target, .. } => {
                     self.targets.push((comm, target))
                 }
-                Frame::Offer { comm, slot, .. } => self.offers.push((comm, slot)),
+                Frame::Offer { comm, slot, .. } => {
+                    self.count(comm);
+                    self.offers.push((comm, slot));
+                }
+                Frame::Eager { comm, .. } => _ = self.count(comm),
+                Frame::Push { comm, .. } => {
+                    let number = self.count(comm);
+                    self.pushed.push(number);
+                }
                 _ => {}
             }
             rest = &rest[len..];
@@ -426,7 +503,12 @@ impl Sink for Checked<'_> {
         Ok(landing)
     }
 
-    fn end(&mut self, piece: &Piece) -> Result<()> {
+    fn end(&mut self, piece: &Piece, _: usize) -> Result<()> {
         self.0.end_piece(piece)
+    }
+
+    fn refuse(&mut self, piece: &Piece, why: Error) -> Error {
+        self.0.fail(piece.comm.get(), why.clone());
+        why
     }
 }

@@ -3,12 +3,12 @@
 use crossbeam_utils::sync::Unparker;
 
 use super::table::{Comm, Role};
-use super::{CommId, Mux, Opening};
+use super::{Mux, Opening};
 use crate::memory::Region;
 use crate::protocol::frame::{Frame, Proof};
 use crate::protocol::receiver::Receiver;
 use crate::protocol::sender::Sender;
-use crate::protocol::{WINDOW, violation};
+use crate::protocol::{CommId, WINDOW, violation};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_REASON: usize = 600;
@@ -42,6 +42,7 @@ impl Mux {
             None,
         );
         let credit = if may_use_gpu { 0 } else { WINDOW };
+        self.common.window.open(&mut self.common.out);
         self.common.out.push(Frame::Opened {
             comm: opening.from,
             from,
@@ -132,10 +133,19 @@ impl Mux {
         }
     }
 
+    /// Ends a comm once the peer has the messages that were reported sent. With a large send
+    /// still open, that is at once.
+    fn close(&mut self, id: CommId, why: Error) {
+        match self.comms.get(id) {
+            Ok(comm) if comm.role.has_copies() => _ = comm.closing.get_or_insert(why),
+            _ => self.fail(id, why),
+        }
+    }
+
     /// Ends every comm, as their owner would.
     pub fn close_all(&mut self) {
         for id in 0..self.comms.limit() {
-            self.fail(
+            self.close(
                 id,
                 Error::remote("its communicator was destroyed or aborted; see that rank's log"),
             );
@@ -144,10 +154,13 @@ impl Mux {
 
     /// The owner is done with the comm.
     pub fn release(&mut self, id: CommId) {
-        self.fail(id, Error::remote("it was closed, as when a communicator is destroyed or aborted; see that rank's log"));
+        self.close(id, Error::remote("it was closed, as when a communicator is destroyed or aborted; see that rank's log"));
         if let Ok(comm) = self.comms.get(id) {
             self.common.open_requests -= comm.role.activity().0;
             comm.waker = None;
+            if let Role::Receive(receiver) = &mut comm.role {
+                receiver.drop_early(0, &mut self.common);
+            }
         }
         self.comms.update(id, false, true);
     }

@@ -2,12 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use super::Mux;
 use super::table::Role;
-use super::{CommId, Common, Mux};
 use crate::memory::Buffer;
-use crate::protocol::MAX_GROUP;
+use crate::protocol::common::Common;
 use crate::protocol::frame::Piece;
 use crate::protocol::receiver::{Landing, Receiver};
+use crate::protocol::{CommId, MAX_GROUP};
 use crate::{Error, ErrorKind, Result};
 
 /// The comm that has waited longest with no request finishing.
@@ -132,9 +133,15 @@ impl Mux {
         waits.max_by_key(|waiting| waiting.age)
     }
 
+    /// Whether `piece` has overtaken the frame that says which buffer it is for.
+    pub fn has_overtaken(&mut self, piece: &Piece) -> bool {
+        let role = self.comms.get(piece.comm.get()).map(|comm| &comm.role);
+        matches!(role, Ok(Role::Receive(receiver)) if receiver.is_to_come(piece.buffer.get()))
+    }
+
     /// Where a piece that is arriving on a lane goes. After an error the lane is useless.
     pub fn begin_piece(&mut self, piece: &Piece) -> Result<Landing> {
-        self.with_receiver(piece, |receiver, _| receiver.begin(piece))
+        self.with_receiver(piece, |receiver, common| receiver.begin(piece, common))
     }
 
     /// The piece given to [`Self::begin_piece`] is in place.

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use crossbeam_utils::sync::Unparker;
 
-use super::CommId;
+use crate::protocol::CommId;
 use crate::protocol::frame::Proof;
 use crate::protocol::receiver::Receiver;
 use crate::protocol::sender::Sender;
@@ -22,6 +22,8 @@ pub struct Comm {
     pub awaited: Option<Proof>,
     /// Once set, `Close` has been sent or will answer `Opened`.
     pub error: Option<Error>,
+    /// Its owner has closed it. It ends with this once the peer has what was reported sent.
+    pub closing: Option<Error>,
     /// A request has failed with it, so no later one may succeed.
     pub reported: bool,
     /// The peer will say no more about it.
@@ -42,7 +44,7 @@ impl Comm {
     }
 
     pub fn check(&self) -> Result<()> {
-        self.error.clone().map_or(Ok(()), Err)
+        (self.error.as_ref().or(self.closing.as_ref())).map_or(Ok(()), |error| Err(error.clone()))
     }
 }
 
@@ -84,6 +86,7 @@ impl Comms {
             role,
             awaited,
             error: None,
+            closing: None,
             reported: false,
             peer_closed: false,
             released: false,
@@ -110,6 +113,11 @@ impl Comms {
 }
 
 impl Role {
+    /// Whether it holds messages whose sends were reported done, and no others.
+    pub fn has_copies(&self) -> bool {
+        matches!(self, Self::Send(sender) if sender.has_only_copies())
+    }
+
     /// Requests open, and collected so far.
     pub fn activity(&self) -> (usize, u32) {
         match self {

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use crate::Result;
 use crate::memory::Span;
+use crate::protocol::common::Common;
 use crate::protocol::frame::Target;
-use crate::protocol::mux::Common;
 use crate::protocol::{oversize, violation};
 
 /// Far more gaps in one message than its lanes can leave.
@@ -56,9 +56,20 @@ impl Posted {
         common.bulk.target(self.id, span, self.polled)
     }
 
+    pub fn hide(&mut self, common: &mut Common) {
+        common.exposed -= usize::from(std::mem::take(&mut self.exposed));
+    }
+
     pub fn close(&mut self, common: &mut Common) {
         self.span = None;
-        common.exposed -= usize::from(std::mem::take(&mut self.exposed));
+        self.hide(common);
+    }
+
+    /// Forgets what new links cannot go on from, and returns the first byte that it lacks.
+    pub fn restart(&mut self) -> u32 {
+        self.writers = 0;
+        self.landed.retain(|range| range.start == 0);
+        self.landed.first().map_or(0, |range| range.end)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{CALLED, IDLE, Lane};
+use super::{CALLED, Duty, IDLE, Lane};
 use crate::protocol::lane::Step;
 use crate::session::Guard;
 
@@ -13,6 +13,17 @@ const STEPS: usize = 16;
 const QUIET_ROUNDS: u8 = 16;
 
 impl<'a> Guard<'a> {
+    pub fn lanes_going(&self, outgoing: bool) -> impl Iterator<Item = &Arc<Lane>> {
+        (self.lanes.iter()).filter(move |lane| lane.place.outgoing == outgoing)
+    }
+
+    /// Has the service thread take over at once what a caller leaves of the pieces that it began.
+    pub(in crate::session) fn hand_over_lanes(&mut self) {
+        if (self.lanes.iter()).any(|lane| lane.worker.is_none() && lane.is_busy()) {
+            (self.polled, self.wake) = (false, true);
+        }
+    }
+
     /// Calls a lane for each piece that waits, and wakes its worker unless it is the one `asking`.
     ///
     /// Lanes take turns, or the quickest to send would swamp its far end. After a lull the lowest
@@ -24,6 +35,7 @@ impl<'a> Guard<'a> {
             self.lanes.iter().filter(move |lane| {
                 lane.place.outgoing
                     && lane.worker.is_some()
+                    && lane.duty() == Duty::Working
                     && lane.activity.load(Relaxed) == activity
             })
         };
@@ -82,7 +94,7 @@ impl<'a> Guard<'a> {
                 continue;
             };
             let due = if lane.place.outgoing {
-                lane.is_busy() || self.mux.lane_work() > 0
+                lane.is_busy() || (self.mux.lane_work() > 0 && lane.duty() == Duty::Working)
             } else {
                 let lively = lane.place.number == 0 || lane.quiet.load(Relaxed) < QUIET_ROUNDS;
                 self.mux.expects_pieces()

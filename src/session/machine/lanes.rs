@@ -13,8 +13,6 @@ use crate::protocol::bulk::Way;
 use crate::protocol::handshake::{Purpose, Verdict};
 use crate::transport::tcp::Reading;
 
-const MAX_LANES: usize = 64;
-
 #[derive(Default)]
 pub struct Lanes {
     dials: BTreeMap<u8, Dial>,
@@ -26,10 +24,7 @@ pub struct Lanes {
 impl Lanes {
     /// Lanes are spread over `routes`, one for each member of the device.
     pub fn tick(&mut self, demand: Demand, routes: &[Route], small_packets: bool, cx: &mut Cx<'_>) {
-        let wanted = demand
-            .lanes_wanted
-            .next_multiple_of(routes.len())
-            .min(MAX_LANES);
+        let wanted = demand.lanes_wanted;
         let mut room = wanted.saturating_sub(demand.lanes_open.count_ones() as usize);
         let mut free = (0..128).filter(|number| demand.lanes_open >> number & 1 == 0);
         while self.dials.len() < room

@@ -10,7 +10,7 @@ use socket2::Socket;
 use super::congestion;
 use super::splice::{Pipes, Splicer};
 use crate::sys::{Fd, check};
-use crate::transport::{Link, LinkStatus};
+use crate::transport::{Flow, Link, LinkStatus, Meter};
 use crate::{Error, Result};
 
 /// Linux waits at least this long before its first retransmission.
@@ -65,6 +65,32 @@ pub(super) fn info(socket: BorrowedFd<'_>) -> libc::tcp_info {
             &mut len,
         );
         info
+    }
+}
+
+/// Bytes that were taken and are not acknowledged.
+fn backlog(socket: BorrowedFd<'_>) -> usize {
+    let mut backlog: libc::c_int = 0;
+    // SAFETY: this request writes one int.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut backlog) };
+    backlog.max(0) as usize
+}
+
+fn flow(socket: BorrowedFd<'_>) -> Flow {
+    let info = info(socket);
+    let distance = Some(info.tcpi_min_rtt).filter(|time| ![0, u32::MAX].contains(time));
+    Flow {
+        acknowledged: info.tcpi_bytes_acked,
+        packets: info.tcpi_data_segs_out.into(),
+        resent: info.tcpi_total_retrans.into(),
+        // A receiver that has no room is not the network's doing.
+        backlog: if info.tcpi_unacked > 0 {
+            backlog(socket)
+        } else {
+            0
+        },
+        unsent: info.tcpi_notsent_bytes as usize,
+        distance: distance.map(|time| Duration::from_micros(time.into())),
     }
 }
 
@@ -209,15 +235,32 @@ impl Link for TcpLink {
         pace
     }
 
+    fn throttle(&mut self, rate: Option<u64>) {
+        let rate = rate.and_then(|rate| rate.try_into().ok()).unwrap_or(-1);
+        // Without it small messages only wait longer.
+        let _ = set_option(
+            &self.socket,
+            libc::SOL_SOCKET,
+            libc::SO_MAX_PACING_RATE,
+            rate,
+        );
+    }
+
+    fn meter(&self) -> Option<Meter> {
+        let socket = self.socket.as_raw_fd();
+        Some(Box::new(move || {
+            // SAFETY: a meter is dropped before its link.
+            flow(unsafe { BorrowedFd::borrow_raw(socket) })
+        }))
+    }
+
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         Some(self.socket.as_fd())
     }
 
     fn status(&mut self) -> LinkStatus {
         let (info, now) = (info(self.socket.as_fd()), Instant::now());
-        let mut backlog: libc::c_int = 0;
-        // SAFETY: this request writes one int.
-        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &mut backlog) };
+        let backlog = backlog(self.socket.as_fd());
         let unheard = Duration::from_millis(info.tcpi_last_ack_recv.into());
         let retrying = info.tcpi_retransmits > 0 || info.tcpi_probes > 0;
         self.retrying_since = retrying.then(|| self.retrying_since.unwrap_or(now));
@@ -228,7 +271,7 @@ impl Link for TcpLink {
         };
         LinkStatus {
             route: String::new(),
-            backlog: backlog.max(0) as usize,
+            backlog,
             silent_for,
             round_trip: Some(Duration::from_micros(info.tcpi_rtt.into())),
             retransmissions: info.tcpi_total_retrans.into(),

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::link::moved;
@@ -12,6 +13,11 @@ use crate::sys::{Fd, check, lock};
 const PIPE_SIZE: libc::c_int = 1 << 20;
 /// With a smaller pipe, as past `fs.pipe-user-pages-soft`, the calls cost more than the copy.
 const SMALLEST_PIPE: libc::c_int = 64 << 10;
+
+/// More are held only by links that are blocked, and those have time to copy.
+const MOST_PIPES: usize = 24;
+
+static PIPES: AtomicUsize = AtomicUsize::new(0);
 
 type Spare = Mutex<Vec<Pipe>>;
 
@@ -35,11 +41,15 @@ impl Pipe {
             libc::fcntl(write.as_raw_fd(), libc::F_SETPIPE_SZ, PIPE_SIZE);
             libc::fcntl(write.as_raw_fd(), libc::F_GETPIPE_SZ)
         };
-        (size >= SMALLEST_PIPE).then_some(Self {
-            read,
-            write,
-            held: 0,
-        })
+        PIPES.fetch_add(1, Relaxed);
+        let held = 0;
+        Some(Self { read, write, held }).filter(|_| size >= SMALLEST_PIPE)
+    }
+}
+
+impl Drop for Pipe {
+    fn drop(&mut self) {
+        PIPES.fetch_sub(1, Relaxed);
     }
 }
 
@@ -78,6 +88,9 @@ impl Splicer {
     /// pages that cannot be pinned. Nothing may be pending.
     pub fn lend(&mut self, socket: BorrowedFd<'_>, payload: &[u8]) -> Result<Option<usize>> {
         let spare = lock(self.spare()).pop();
+        if spare.is_none() && PIPES.load(Relaxed) >= MOST_PIPES {
+            return Ok(None);
+        }
         let Some(mut pipe) = spare.or_else(Pipe::new) else {
             self.refused = true;
             return Ok(None);

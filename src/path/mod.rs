@@ -1,0 +1,261 @@
+//! Fits a session's sending to its path: how far that is, how fast, and what limits it.
+//!
+//! It makes no system call and reads no clock. It is given samples of the kernel's counters, and
+//! judges only stretches in which there was always something to send.
+
+mod flows;
+mod headroom;
+#[cfg(test)]
+mod tests;
+
+use std::time::{Duration, Instant};
+
+use flows::Flows;
+use headroom::Headroom;
+
+use crate::transport::Flow;
+
+/// Samples further apart than this say nothing of the time between.
+const LONGEST_GAP: Duration = Duration::from_millis(50);
+/// A stretch lasts this long, or two round trips.
+const STRETCH: Duration = Duration::from_millis(12);
+/// With so much unacknowledged, it is the network that a sender waits for.
+const BACKLOG: usize = 96 << 10;
+/// A link is no longer taken for full after so many stretches that have not filled it.
+const DOUBTS: u32 = 24;
+/// Bytes a second that a path is taken to carry until it shows more: 10 Gbit/s.
+const ASSUMED_RATE: f64 = 1.25e9;
+/// A message goes ahead of its buffer if a round trip at this rate would carry it. Larger ones
+/// fill the path as they are, with the requests that NCCL keeps open.
+const AHEAD_RATE: f64 = 2.5e9;
+/// Nearer than this, waiting for the peer costs less than a copy.
+const NEAR: Duration = Duration::from_micros(100);
+/// A thread also copies, sends and receives, so the codec gets this part of its time.
+const CODEC_SHARE: f64 = 1.0 / 6.0;
+/// Past this rate no number of threads makes compression worth its delay.
+const FASTEST_FULL: f64 = 5e9;
+/// Compression that has proved slower rests for the first time, doubled up to the second.
+const REST: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(30));
+
+/// What has happened on the outgoing lanes since the last sample.
+#[derive(Clone, Copy, Default)]
+pub struct Sample {
+    /// Counters are differences, and the distance is the least of any connection.
+    pub flow: Flow,
+    /// Large messages were on their way throughout.
+    pub busy: bool,
+    /// Pieces are waiting for a lane now.
+    pub queued: bool,
+    /// The bytes of the pieces that lanes have sent, and what those came to on the wire.
+    pub payload: u64,
+    pub wire: u64,
+    pub lanes: usize,
+    /// The small messages so far of comms that carry no large ones.
+    pub interactive: u64,
+}
+
+/// What this host can spend on the session.
+#[derive(Clone, Copy)]
+pub struct Means {
+    /// The lanes that keep its threads busy, and the most that it may have.
+    pub usual_lanes: usize,
+    pub most_lanes: usize,
+    pub threads: f64,
+    /// Bytes a second that one of them encodes.
+    pub codec_speed: f64,
+}
+
+impl Means {
+    /// Below this rate, cores can keep ahead of a link even if they copy and compress.
+    fn spare_rate(&self) -> f64 {
+        FASTEST_FULL.min(self.threads * self.codec_speed * CODEC_SHARE)
+    }
+}
+
+/// Sums over busy samples.
+#[derive(Clone, Copy, Default)]
+struct Stretch {
+    time: Duration,
+    /// The parts of that time with a backlog, with bytes that could not leave, and with either.
+    backlogged: Duration,
+    blocked: Duration,
+    pressed: Duration,
+    acknowledged: u64,
+    packets: u64,
+    resent: u64,
+    payload: u64,
+    wire: u64,
+}
+
+impl Stretch {
+    fn add(&mut self, time: Duration, sample: &Sample) {
+        let backlogged = sample.flow.backlog >= BACKLOG;
+        let blocked = sample.flow.unsent > 0 || sample.queued;
+        self.time += time;
+        self.backlogged += time * backlogged.into();
+        self.blocked += time * blocked.into();
+        self.pressed += time * (backlogged || blocked).into();
+        self.acknowledged += sample.flow.acknowledged;
+        self.packets += sample.flow.packets;
+        self.resent += sample.flow.resent;
+        self.payload += sample.payload;
+        self.wire += sample.wire;
+    }
+
+    fn is_mostly(&self, part: Duration) -> bool {
+        3 * part > 2 * self.time
+    }
+
+    /// In bytes a second, on the wire.
+    fn rate(&self) -> f64 {
+        self.acknowledged as f64 / self.time.as_secs_f64()
+    }
+
+    fn ratio(&self) -> f64 {
+        (self.payload as f64 / self.wire.max(1) as f64).max(1.0)
+    }
+}
+
+/// A link that the cores could outrun.
+#[derive(Clone, Copy)]
+struct Full {
+    rate: f64,
+    /// Stretches since it was last seen full, and those in a row that compression has slowed.
+    doubts: u32,
+    slowed: u32,
+}
+
+#[derive(Default)]
+pub struct Path {
+    /// The shortest round trip, which no queue has lengthened.
+    distance: Option<Duration>,
+    sampled: Option<Instant>,
+    stretch: Stretch,
+    /// The rate of the last stretch, and whether that looked like a full link.
+    last: (f64, bool),
+    full: Option<Full>,
+    /// Until when compression rests, and for how long.
+    rest: Option<(Instant, Duration)>,
+    flows: Flows,
+    headroom: Headroom,
+}
+
+impl Path {
+    pub fn sample(&mut self, now: Instant, sample: &Sample, means: &Means) {
+        self.locate(sample.flow.distance);
+        let time = (self.sampled.replace(now)).map(|last| now.saturating_duration_since(last));
+        let Some(time) = time.filter(|&time| sample.busy && time <= LONGEST_GAP) else {
+            return;
+        };
+        self.stretch.add(time, sample);
+        if self.stretch.time >= STRETCH.max(2 * self.distance()) {
+            let stretch = std::mem::take(&mut self.stretch);
+            let held_back = self.limit().is_some();
+            let rate = self
+                .full
+                .filter(|_| !self.flows.is_growing())
+                .map(|it| it.rate);
+            (self.headroom).update(now, sample.interactive, rate);
+            if held_back {
+                return;
+            }
+            self.judge(now, &stretch, means);
+            let start = self.first_lanes(means);
+            (self.flows).judge(now, &stretch, self.distance(), (start, sample.lanes), means);
+        }
+    }
+
+    fn judge(&mut self, now: Instant, stretch: &Stretch, means: &Means) {
+        let rate = stretch.rate();
+        // A link that carries nothing has failed, which is another matter.
+        let filled = stretch.is_mostly(stretch.backlogged) && rate > 0.0;
+        let filled = filled && rate < means.spare_rate();
+        let (_, filled_before) = std::mem::replace(&mut self.last, (rate, filled));
+        let Some(full) = &mut self.full else {
+            let (doubts, slowed) = (0, 0);
+            self.full = (filled && filled_before).then_some(Full {
+                rate,
+                doubts,
+                slowed,
+            });
+            return;
+        };
+        full.doubts = if filled { 0 } else { full.doubts + 1 };
+        let compressed = stretch.ratio() > 1.02;
+        if filled && (!compressed || rate > full.rate) {
+            full.rate += (rate - full.rate) / 4.0;
+        }
+        if compressed && stretch.is_mostly(stretch.pressed) {
+            let slowed = rate * stretch.ratio() < 0.95 * full.rate;
+            full.slowed = if slowed { full.slowed + 1 } else { 0 };
+        }
+        if full.slowed >= 4 {
+            // The cores of one end are the limit now, or else the link has become slower.
+            let recent = self
+                .rest
+                .filter(|&(end, last)| now < end + 4 * last + 10 * REST.0);
+            let time = recent.map_or(REST.0, |(_, last)| REST.1.min(2 * last));
+            (self.rest, full.slowed) = (Some((now + time, time)), 0);
+        }
+        if full.doubts >= DOUBTS || rate > 1.2 * means.spare_rate() {
+            self.full = None;
+        }
+    }
+
+    /// Takes note of some connection's shortest round trip.
+    pub fn locate(&mut self, distance: Option<Duration>) {
+        self.distance = self.distance.into_iter().chain(distance).min();
+    }
+
+    pub fn forget_traffic(&mut self) {
+        *self = Self {
+            distance: self.distance,
+            ..Self::default()
+        };
+    }
+
+    pub fn distance(&self) -> Duration {
+        self.distance.unwrap_or_default()
+    }
+
+    /// The bytes a second that large messages are held to.
+    pub fn limit(&self) -> Option<f64> {
+        self.headroom.limit()
+    }
+
+    /// The bytes that fill it.
+    pub fn in_flight(&self) -> usize {
+        (ASSUMED_RATE.max(self.last.0) * self.distance().as_secs_f64()) as usize
+    }
+
+    /// The largest message that should not wait for the peer. On a full link any reply queues
+    /// behind the bytes in flight.
+    pub fn largest_ahead(&self) -> usize {
+        match self.distance() {
+            _ if self.full.is_some() => usize::MAX,
+            distance if distance < NEAR => 0,
+            distance => (AHEAD_RATE * distance.as_secs_f64()) as usize,
+        }
+    }
+
+    /// How many bytes must be on their way for compression to gain more than its first block
+    /// takes. `None` if it gains nothing.
+    pub fn compress_from(&self, now: Instant, means: &Means) -> Option<usize> {
+        let rests = self.rest.is_some_and(|(until, _)| now < until);
+        let blocks = 8.0 * self.full.filter(|_| !rests)?.rate / means.codec_speed;
+        Some((blocks * rustnet_codec::MAX_BLOCK as f64) as usize)
+    }
+
+    fn first_lanes(&self, means: &Means) -> usize {
+        let in_flight = ASSUMED_RATE * self.distance().as_secs_f64();
+        flows::to_hold(in_flight).max(means.usual_lanes)
+    }
+
+    /// How many lanes should take pieces, and how many should stay open.
+    pub fn lanes(&self, means: &Means) -> (usize, usize) {
+        let start = self.first_lanes(means);
+        let (used, kept) = self.flows.count().unwrap_or((start, start));
+        let kept = kept.max(means.usual_lanes);
+        (used.min(means.most_lanes), kept.min(means.most_lanes))
+    }
+}
