@@ -2,7 +2,7 @@
 
 use std::num::NonZero;
 
-use crate::settings::Settings;
+use crate::settings::{Environment, Settings};
 
 /// How launchers say how many ranks share this host.
 const LOCAL_RANKS: [&str; 4] = [
@@ -41,8 +41,7 @@ pub struct Cores {
 }
 
 impl Cores {
-    /// From the calling thread's affinity, the cgroup's quota, and the launcher. Without a
-    /// launcher each GPU is taken to have a rank.
+    /// From the calling thread's affinity, the cgroup's quota, and the launcher.
     pub fn count(settings: &Settings) -> Self {
         if let Some(rank) = settings.cores {
             return Self {
@@ -51,19 +50,7 @@ impl Cores {
             };
         }
         let process = std::thread::available_parallelism().map_or(1, NonZero::get);
-        // Slurm writes `8(x4)`.
-        let leading = |text: &str| {
-            text.split(|c: char| !c.is_ascii_digit())
-                .next()?
-                .parse()
-                .ok()
-        };
-        let told = LOCAL_RANKS
-            .iter()
-            .find_map(|name| leading(settings.env.text(name)?));
-        let ranks = told.unwrap_or_else(|| {
-            std::fs::read_dir("/proc/driver/nvidia/gpus").map_or(1, Iterator::count)
-        });
+        let ranks = local_ranks(&settings.env);
         // SAFETY: neither call has a precondition.
         let (online, allowed) = unsafe {
             (
@@ -81,6 +68,19 @@ impl Cores {
             rank: process.min(shared / ranks.max(1)),
         }
     }
+}
+
+/// How many ranks share this host. Without a launcher each GPU is taken to have one.
+pub fn local_ranks(env: &Environment) -> usize {
+    // Slurm writes `8(x4)`.
+    let leading = |text: &str| {
+        text.split(|c: char| !c.is_ascii_digit())
+            .next()?
+            .parse()
+            .ok()
+    };
+    let told = LOCAL_RANKS.iter().find_map(|name| leading(env.text(name)?));
+    told.unwrap_or_else(|| std::fs::read_dir("/proc/driver/nvidia/gpus").map_or(1, Iterator::count))
 }
 
 /// Whether the `allowed` cores are this rank's own. torchrun starts its ranks itself, so if it has

@@ -4,10 +4,12 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 
 use super::link::moved;
 use crate::Result;
+use crate::settings::Environment;
+use crate::sys::cpu::local_ranks;
 use crate::sys::{Fd, check, lock};
 
 const PIPE_SIZE: libc::c_int = 1 << 20;
@@ -17,6 +19,22 @@ const SMALLEST_PIPE: libc::c_int = 64 << 10;
 /// More are held only by links that are blocked, and those have time to copy.
 const MOST_PIPES: usize = 24;
 
+/// Past `fs.pipe-user-pages-soft` every new pipe of this user shrinks, so the ranks of a host share
+/// half of that.
+fn most_pipes(allowance: usize, ranks: usize) -> usize {
+    match allowance {
+        0 => MOST_PIPES,
+        _ => (allowance / 2 / ranks.max(1) / PIPE_SIZE as usize).min(MOST_PIPES),
+    }
+}
+
+static LIMIT: LazyLock<usize> = LazyLock::new(|| {
+    let pages = std::fs::read_to_string("/proc/sys/fs/pipe-user-pages-soft").unwrap_or_default();
+    let pages: usize = pages.trim().parse().unwrap_or(16 << 10);
+    // SAFETY: this call has no preconditions.
+    let allowance = pages.saturating_mul(unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize);
+    most_pipes(allowance, local_ranks(&Environment::capture(&[])))
+});
 static PIPES: AtomicUsize = AtomicUsize::new(0);
 
 type Spare = Mutex<Vec<Pipe>>;
@@ -88,7 +106,7 @@ impl Splicer {
     /// pages that cannot be pinned. Nothing may be pending.
     pub fn lend(&mut self, socket: BorrowedFd<'_>, payload: &[u8]) -> Result<Option<usize>> {
         let spare = lock(self.spare()).pop();
-        if spare.is_none() && PIPES.load(Relaxed) >= MOST_PIPES {
+        if spare.is_none() && PIPES.load(Relaxed) >= *LIMIT {
             return Ok(None);
         }
         let Some(mut pipe) = spare.or_else(Pipe::new) else {
@@ -168,5 +186,14 @@ fn without_sigpipe(len: usize, splice: impl FnOnce() -> io::Result<usize>) -> io
             libc::pthread_sigmask(libc::SIG_UNBLOCK, &sigpipe, null_mut());
         }
         outcome
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_ranks_of_a_host_leave_half_of_the_users_pipes() {
+        let pipes = [1, 8, 64].map(|ranks| super::most_pipes(64 << 20, ranks));
+        assert_eq!((pipes, super::most_pipes(0, 8)), ([24, 4, 0], 24));
     }
 }
