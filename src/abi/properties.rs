@@ -34,7 +34,7 @@ pub fn v12(devices: &Devices, dev: c_int) -> Result<sys::ncclNetProperties_v12_t
             | flag(device.gpu_memory, sys::NCCL_PTR_CUDA)
             | flag(device.dmabuf, sys::NCCL_PTR_DMABUF)) as c_int,
         regIsGlobal: (device.gpu_memory || device.dmabuf).into(),
-        forceFlush: 0,
+        forceFlush: device.force_flush.into(),
         speed: device.speed.try_into().unwrap_or(c_int::MAX),
         port: device.port,
         latency: device.latency,

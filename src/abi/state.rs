@@ -9,6 +9,7 @@ use crate::devices::Devices;
 use crate::events::{Event, Log};
 use crate::net::Host;
 use crate::settings::{Environment, Settings};
+use crate::transport::verbs;
 use crate::{Error, Plugin, Result, metrics};
 
 static STATE: Mutex<Option<State>> = Mutex::new(None);
@@ -89,6 +90,10 @@ fn discover<P: Plugin>(env: Environment, log: &Log) -> Result<Arc<Host>> {
         log.emit(Event::UnknownSetting { name, nearest });
     }
     let settings = Settings::parse(env)?;
+    if let Some((what, remedy)) = verbs::unencrypted_gin(&settings) {
+        let remedy = &remedy;
+        log.emit(Event::GinUnencrypted { what, remedy });
+    }
     let devices = Devices::discover::<P>(&settings, log)?;
     Ok(Host::new(Arc::new(settings), Arc::new(devices)))
 }

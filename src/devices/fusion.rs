@@ -63,6 +63,7 @@ impl Policy {
                 .filter(|_| devices.iter().all(|d| d.plane == first.plane)),
             gpu_memory: devices.iter().all(|device| device.gpu_memory),
             dmabuf: devices.iter().all(|device| device.dmabuf),
+            force_flush: devices.iter().any(|device| device.force_flush),
             ..first.clone()
         };
         Ok(Offered {

@@ -79,6 +79,10 @@ events! {
             the same version, and the same RUSTNET_TUNER* and NCCL channel settings";
     Start Fused { name: &'a str, speed: u32 } => "fused {name}, {speed} Mbit/s";
     Start NotFused { error: &'a Error } => "{error}";
+    Warn GinUnencrypted { what: &'a str, remedy: &'a str } => "{what}; {remedy}";
+    Warn LateRegistration { error: &'a Error }
+        => "a buffer is copied, which is slower, until the device that has taken over accepts it: {error}";
+    Info GinLinkBack { peer: &'a str } => "GIN has its direct link to {peer} again";
     Warn GinFailed { error: &'a Error } => "GIN has failed: {error}";
     Warn GinStuck { text: &'a str } => "{text}";
     Warn GinLinkLost { peer: &'a str, error: &'a Error }

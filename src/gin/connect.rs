@@ -16,7 +16,7 @@ use super::peer::Peer;
 use crate::events::{Event, Log};
 use crate::net::{self, ConnectOptions, Context, Host};
 use crate::settings::{GinSignals, Settings};
-use crate::transport::{Health, LinkOptions};
+use crate::transport::Health;
 use crate::{Error, Result};
 
 /// One rank's end of a group that is not connected yet.
@@ -137,11 +137,7 @@ impl Listener {
             .find(|&member| matches!(fabric.health(member), Health::Up));
         let device = device.ok_or_else(|| Error::remote("the device is down"))?;
         let patience = (self.host.settings().peer_timeout / 4).max(Duration::from_secs(1));
-        let options = LinkOptions {
-            peer: None,
-            traffic_class: self.traffic_class,
-        };
-        Nic::new(fabric, device, options, patience)
+        Nic::new(fabric, device, self.traffic_class, patience)
     }
 }
 

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::outbox::{Operation, Work};
@@ -24,7 +25,8 @@ pub const LONGEST: usize = 4 << 20;
 pub struct Nic {
     pub transport: Arc<dyn Transport>,
     pub device: usize,
-    options: LinkOptions,
+    /// The traffic class of new links; above 255 for none.
+    pub traffic_class: AtomicU16,
     /// For how long a link may owe a completion.
     patience: Duration,
     scratch_registration: Arc<dyn Registration>,
@@ -37,7 +39,7 @@ impl Nic {
     pub fn new(
         transport: &Arc<dyn Transport>,
         device: usize,
-        options: LinkOptions,
+        traffic_class: Option<u8>,
         patience: Duration,
     ) -> Result<Option<Self>> {
         let scratch = Box::new_uninit();
@@ -54,7 +56,7 @@ impl Nic {
             .map(|scratch_registration| Self {
                 transport: Arc::clone(transport),
                 device,
-                options,
+                traffic_class: traffic_class.map_or(u16::MAX, u16::from).into(),
                 patience,
                 scratch_registration,
                 scratch,
@@ -77,6 +79,7 @@ pub struct Direct {
     /// The other end, if the peer is this rank.
     far_end: Option<Box<dyn Link>>,
     nic: Arc<Nic>,
+    traffic_class: u16,
     stage: Stage,
     posted: u64,
     flight: VecDeque<Operation>,
@@ -90,7 +93,12 @@ pub struct Direct {
 impl Direct {
     /// `None` if the fabric has no operations that work without the peer.
     pub fn open(nic: &Arc<Nic>, to_self: bool) -> Result<Option<Self>> {
-        let end = || nic.transport.link(nic.device, &nic.options);
+        let traffic_class = nic.traffic_class.load(Relaxed);
+        let options = LinkOptions {
+            traffic_class: traffic_class.try_into().ok(),
+            ..LinkOptions::default()
+        };
+        let end = || nic.transport.link(nic.device, &options);
         let mut link = end()?;
         if link.one_sided().is_none_or(|link| link.needs_peer()) {
             return Ok(None);
@@ -99,6 +107,7 @@ impl Direct {
             link,
             far_end: to_self.then(end).transpose()?,
             nic: Arc::clone(nic),
+            traffic_class,
             stage: Stage::Joining,
             posted: 0,
             flight: VecDeque::new(),
@@ -139,6 +148,11 @@ impl Direct {
 
     pub fn is_up(&self) -> bool {
         matches!(self.stage, Stage::Up)
+    }
+
+    /// Whether another traffic class is wanted by now.
+    pub fn is_outdated(&self) -> bool {
+        self.traffic_class != self.nic.traffic_class.load(Relaxed)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -184,10 +198,10 @@ impl Direct {
                 }
             }
         }
-        let patience = self.nic.patience;
-        if self.heard.elapsed() > patience {
+        let silence = self.heard.elapsed();
+        if silence > self.nic.patience && !(self.is_up() && silence < self.link.status().timeout) {
             return Err(Error::remote(format_args!(
-                "it was silent for {patience:.1?}"
+                "it was silent for {silence:.1?}"
             )));
         }
         Ok(())

@@ -66,12 +66,13 @@ impl Engine {
         rank: usize,
         nic: Option<Nic>,
         nic_adds: bool,
-        local: Local,
+        mut local: Local,
     ) -> Self {
         let nic = nic.map(Arc::new);
         let adders = Adders::new(nic_adds && nic.is_some());
+        local.accepts_adds = adders.open_to_nics();
         for peer in &mut peers {
-            peer.offer_link(nic.as_ref(), adders.open_to_nics(), &local);
+            peer.start(nic.as_ref(), &local);
         }
         Self {
             peers,
@@ -142,6 +143,7 @@ impl Engine {
             signals.advance(copier.as_mut())?;
         }
         if self.adders.must_close() {
+            self.local.accepts_adds = false;
             let mut adding = self
                 .peers
                 .iter_mut()

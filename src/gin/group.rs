@@ -247,6 +247,14 @@ impl Group {
         }
     }
 
+    /// Has this rank's direct links replaced by ones of `class`, unless they have it.
+    pub fn set_traffic_class(&self, class: u8) {
+        if let Some(nic) = &self.shared.lock().nic {
+            nic.traffic_class.store(class.into(), Ordering::Relaxed);
+        }
+        self.unparker.unpark();
+    }
+
     /// Starts a put, a signal or both. The request is done once the source may be reused.
     pub fn put(&self, rank: usize, put: Put, signal: Option<Signal>) -> Result<Request> {
         self.submit(|engine| engine.put(rank, put, signal))

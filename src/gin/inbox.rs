@@ -29,7 +29,7 @@ enum Arrival {
         value: u64,
         context: u32,
     },
-    /// A get, or the end of its answer: these wait until earlier copies to the GPU have finished.
+    /// A get, the end of its answer, or a drain: these wait until earlier copies to the GPU have finished.
     Settled(Record, Option<Ticket>),
 }
 
@@ -154,6 +154,7 @@ impl Inbox {
                     }
                     outbox.tell(Record::Got { found });
                 }
+                Some(Arrival::Settled(Record::Drain, _)) => outbox.tell(Record::Drained),
                 Some(Arrival::Settled(record, _)) => match (record, outbox.gets.pop_front()) {
                     (Record::Got { found: true }, Some(request)) => local.requests.finish(request),
                     (_, Some(_)) => {

@@ -22,6 +22,8 @@ pub struct Local {
     pub pinned: Option<std::sync::Arc<Region>>,
     /// Where a NIC last put the result of a get on the GPU, until a flush has covered it.
     pub unflushed_get: Option<Place>,
+    /// Whether a new direct link may add to our signals.
+    pub accepts_adds: bool,
     /// Operations that went over direct links, and over comms.
     pub direct_count: u64,
     pub message_count: u64,
@@ -37,6 +39,7 @@ impl Local {
             copier: None,
             pinned: None,
             unflushed_get: None,
+            accepts_adds: false,
             direct_count: 0,
             message_count: 0,
         }

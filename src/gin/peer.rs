@@ -1,12 +1,13 @@
 //! Everything between this rank and one other, or itself: which way each operation takes, and
 //! what happens when a way fails or the peer leaves.
 
+mod link;
+
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::channel::{Receiver, Sender};
-use super::direct::{Direct, LONGEST, Nic};
+use super::direct::{Direct, LONGEST};
 use super::inbox::Inbox;
 use super::local::Local;
 use super::outbox::{Operation, Outbox, Payload, Work};
@@ -29,6 +30,7 @@ pub struct Peer {
     // Declared first, so that they are closed before the buffers of the rest are freed.
     comms: Option<(Sender, Receiver)>,
     direct: Option<Direct>,
+    life: link::Life,
 
     /// Its rank and host, for messages.
     pub name: String,
@@ -64,6 +66,7 @@ impl Peer {
             is_self: comms.is_none(),
             comms,
             direct: None,
+            life: link::Life::default(),
             queue: VecDeque::new(),
             outbox: Outbox::default(),
             inbox: Inbox::new(rank),
@@ -77,34 +80,6 @@ impl Peer {
             leaving: false,
             ending: None,
         }
-    }
-
-    /// Offers the peer a direct link, or tells it that there is none.
-    pub fn offer_link(&mut self, nic: Option<&Arc<Nic>>, adds: bool, local: &Local) {
-        let opened = nic.map_or(Ok(None), |nic| Direct::open(nic, self.is_self));
-        self.direct = opened.unwrap_or_else(|error| {
-            local.log.emit(Event::GinLinkLost {
-                peer: &self.name,
-                error: &error,
-            });
-            None
-        });
-        (self.we_add, self.it_adds) = (adds, adds);
-        let description = self
-            .direct
-            .as_ref()
-            .map(Direct::description)
-            .unwrap_or_default();
-        let work = Work::Tell(Record::Link { accepts_adds: adds }, description);
-        self.outbox.push(Operation {
-            work,
-            request: None,
-        });
-    }
-
-    /// Whether the direct link is known to work, or not to.
-    pub fn link_settled(&self) -> bool {
-        self.direct.as_ref().is_none_or(Direct::is_up) && self.fenced.is_none()
     }
 
     pub fn may_be_adding(&self) -> bool {
@@ -199,10 +174,12 @@ impl Peer {
 
     /// Gives each operation to the direct link or to the outbox. An error is the link's.
     fn route(&mut self, local: &mut Local) -> Result<()> {
-        while self.fenced.is_none()
+        while !self.awaits_link(local)
             && let Some(operation) = self.queue.front_mut()
         {
-            if let Some(direct) = &mut self.direct {
+            let keeps_order = operation.is_get() || matches!(operation.work, Work::Flush { .. });
+            let has_link = self.direct.as_ref().is_some_and(Direct::is_up);
+            if let Some(direct) = self.direct.as_mut().filter(|_| has_link) {
                 let (there, possible) = match &operation.work {
                     Work::Put { from, to } => (to, from.window().registration.is_some()),
                     Work::Get { from, to } => {
@@ -228,8 +205,6 @@ impl Peer {
                     local.direct_count += 1;
                     continue;
                 }
-                // From here on an add could overtake this operation.
-                self.we_add &= operation.is_get() || matches!(operation.work, Work::Flush { .. });
                 if matches!(operation.work, Work::Signal { .. })
                     && let Some(at) = direct.unflushed.take()
                 {
@@ -243,11 +218,16 @@ impl Peer {
                     break;
                 }
             }
+            // From here on an add could overtake this operation.
+            self.we_add &= keeps_order;
             local.message_count += 1;
             self.queue
                 .pop_front()
                 .into_iter()
                 .for_each(|operation| self.outbox.push(operation));
+            if !has_link {
+                self.go_without_link(local);
+            }
         }
         if let Some(direct) = &mut self.direct {
             direct.advance(&mut local.requests)?;
@@ -255,45 +235,6 @@ impl Peer {
         if self.owes_adds_stopped && !self.direct.as_ref().is_some_and(Direct::is_adding) {
             self.owes_adds_stopped = false;
             self.outbox.tell(Record::AddsStopped);
-        }
-        Ok(())
-    }
-
-    /// Gives up the direct link, unless an add is on it whose outcome may yet be learnt.
-    pub fn retire_link(&mut self, cause: &Error, local: &mut Local) {
-        if self
-            .direct
-            .as_ref()
-            .is_some_and(|direct| direct.is_up() && !direct.is_adding())
-        {
-            self.fence(cause, local);
-        }
-    }
-
-    fn fence(&mut self, cause: &Error, local: &mut Local) {
-        if let Some(direct) = self.direct.take() {
-            if !self.leaving {
-                local.log.emit(Event::GinLinkLost {
-                    peer: &self.name,
-                    error: cause,
-                });
-            }
-            self.fenced = Some(direct.fence(&mut local.requests));
-            self.outbox.tell(Record::Fence);
-        }
-    }
-
-    /// Both ends of the link are gone: what was on it goes first over the comms.
-    fn repeat_fenced(&mut self) -> Result<()> {
-        for operation in self.fenced.take().into_iter().flatten().rev() {
-            if matches!(operation.work, Work::Signal { at, .. } if self.windows.contains_key(&at.window))
-            {
-                return Err(Error::remote(
-                    "the link failed under an atomic add, so a signal may or may not have arrived; \
-                     RUSTNET_GIN_SIGNALS=target makes signals survive this",
-                ));
-            }
-            self.queue.push_front(operation);
         }
         Ok(())
     }
@@ -383,7 +324,9 @@ impl Peer {
             Record::Put { .. } | Record::Bulk { .. } => {
                 unreachable!("puts are stored by the caller")
             }
-            Record::Get { .. } | Record::Got { .. } => return Ok(self.inbox.queue(record)),
+            Record::Get { .. } | Record::Got { .. } | Record::Drain => {
+                return Ok(self.inbox.queue(record));
+            }
             Record::Signal { .. } => {
                 // A rank sends these only once its adds are over.
                 self.it_adds = false;
@@ -397,20 +340,11 @@ impl Peer {
                 self.windows.insert(window, advert);
             }
             Record::Deregister { window } => drop(self.windows.remove(&window)),
-            Record::Link { .. } if payload.is_empty() => self.direct = None,
-            Record::Link { accepts_adds } => {
-                self.we_add &= accepts_adds;
-                match self.direct.as_mut().map(|direct| direct.join(payload)) {
-                    Some(Ok(())) => self.outbox.tell(Record::Connected),
-                    Some(Err(error)) => self.fence(&error, local),
-                    None => {}
-                }
-            }
-            Record::Connected => self.direct.iter_mut().for_each(Direct::prove),
-            Record::Fence => {
-                self.fence(&Error::remote("the peer gave it up"), local);
-                self.repeat_fenced()?;
-            }
+            Record::Link { .. }
+            | Record::Connected
+            | Record::Fence
+            | Record::Renew
+            | Record::Drained => self.handle_link(record, payload, local)?,
             Record::StopAdds => (self.we_add, self.owes_adds_stopped) = (false, true),
             Record::AddsStopped => self.it_adds = false,
             Record::Bye => self.ending = Some(Ending::Closed),

@@ -70,11 +70,18 @@ pub enum Record {
     /// The payload describes the sender's end of a direct link; it is empty if there is none.
     Link {
         accepts_adds: bool,
+        /// It follows one that was dropped, and the peer has yet to open its end.
+        again: bool,
     },
     /// The sender's end can receive.
     Connected,
     /// The sender has dropped its end. Drop yours before going on.
     Fence,
+    /// The sender has nothing on its end. Once you have nothing either, replace the link.
+    Renew,
+    /// Answer with `Drained` once all earlier puts have landed.
+    Drain,
+    Drained,
     /// From now on the sender applies its signals itself.
     StopAdds,
     /// The sender has no atomic add under way, and will start none.
@@ -116,13 +123,19 @@ impl Record {
                 )
             }
             Self::Deregister { window } => (7, window, 0, [0; 3]),
-            Self::Link { accepts_adds } => (8, 0, accepts_adds.into(), [0; 3]),
+            Self::Link {
+                accepts_adds,
+                again,
+            } => (8, again.into(), accepts_adds.into(), [0; 3]),
             Self::Connected => (9, 0, 0, [0; 3]),
             Self::Fence => (10, 0, 0, [0; 3]),
             Self::StopAdds => (11, 0, 0, [0; 3]),
             Self::AddsStopped => (12, 0, 0, [0; 3]),
             Self::Bye => (13, 0, 0, [0; 3]),
             Self::Abort => (14, 0, 0, [0; 3]),
+            Self::Renew => (15, 0, 0, [0; 3]),
+            Self::Drain => (16, 0, 0, [0; 3]),
+            Self::Drained => (17, 0, 0, [0; 3]),
         };
         let header = Header {
             kind: U32::new(kind),
@@ -178,6 +191,7 @@ impl Record {
             7 => Self::Deregister { window },
             8 => Self::Link {
                 accepts_adds: small != 0,
+                again: window != 0,
             },
             9 => Self::Connected,
             10 => Self::Fence,
@@ -185,6 +199,9 @@ impl Record {
             12 => Self::AddsStopped,
             13 => Self::Bye,
             14 => Self::Abort,
+            15 => Self::Renew,
+            16 => Self::Drain,
+            17 => Self::Drained,
             _ => return Err(malformed()),
         };
         Ok((record, payload))
@@ -223,7 +240,7 @@ mod tests {
         for _ in 0..20_000 {
             let mut bytes = vec![0; random.usize(..HEADER + 20)];
             for word in bytes.chunks_mut(4) {
-                let value = [0, 0, random.u32(..16), random.u32(..)][random.usize(..4)];
+                let value = [0, 0, random.u32(..20), random.u32(..)][random.usize(..4)];
                 word.copy_from_slice(&value.to_le_bytes()[..word.len()]);
             }
             let Ok((record, payload)) = Record::read(&bytes) else {
@@ -235,7 +252,7 @@ mod tests {
             record.write(payload, &mut again);
             assert_eq!(Record::read(&again).unwrap(), (record, payload));
         }
-        assert_eq!(kinds.len(), 14);
+        assert_eq!(kinds.len(), 17);
     }
 
     #[test]

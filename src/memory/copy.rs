@@ -4,8 +4,8 @@
 //! their end shows, so that flag must be the last to become visible.
 
 use super::Span;
-use super::cuda::Staging;
-use crate::{Error, Result};
+use super::cuda::{Home, Staging};
+use crate::Result;
 
 /// The line of NCCL's LL128 protocol. Messages are cut only at multiples of it.
 pub const LINE: usize = 128;
@@ -92,16 +92,19 @@ unsafe fn copy_line(from: *const u8, to: *mut u8) {
 /// Moves the bytes of frames to and from host or GPU memory.
 #[derive(Default)]
 pub struct Copier {
-    staging: Option<Staging>,
+    /// One for each GPU and context that has been needed.
+    staging: Vec<Staging>,
 }
 
 impl Copier {
     fn staging(&mut self, address: usize) -> Result<&mut Staging> {
-        let staging = self
-            .staging
-            .take()
-            .map_or_else(|| Staging::new(address), Ok)?;
-        Ok(self.staging.insert(staging))
+        let home = Home::of(address)?;
+        let known = self.staging.iter().position(|it| it.home == home);
+        let at = known.unwrap_or(self.staging.len());
+        if known.is_none() {
+            self.staging.push(Staging::new(home)?);
+        }
+        Ok(&mut self.staging[at])
     }
 
     /// # Safety
@@ -132,16 +135,10 @@ impl Copier {
             unsafe { copy_in_order(bytes, address as *mut u8) };
             return Ok(());
         }
-        if polled {
-            return Err(Error::usage(
-                "a receive into GPU memory under LL or LL128 cannot be written directly, and a copy could give a \
-                 wrong sum; repair RDMA between these hosts, or set NCCL_PROTO=Simple or NCCL_NET_GDR_LEVEL=LOC",
-            ));
-        }
         let staging = self.staging(address)?;
         staging.buffer()[..bytes.len()].copy_from_slice(bytes);
         // SAFETY: the caller's promise.
-        unsafe { staging.write(address, bytes.len()) }
+        unsafe { staging.write(address, bytes.len(), polled) }
     }
 }
 

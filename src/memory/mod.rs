@@ -2,6 +2,7 @@
 
 mod copy;
 pub mod cuda;
+mod reach;
 mod region;
 
 pub use copy::LINE;

@@ -1,13 +1,47 @@
 //! Registered memory, and the parts of it that requests name.
 
-use std::os::fd::AsFd;
-use std::sync::{Arc, OnceLock, Weak};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
 
-use crate::sys::Fd;
+use super::reach::Reach;
+use crate::events::{Event, Log};
+use crate::settings::Environment;
+use crate::sys::{Fd, lock};
 use crate::transport::{Memory, Registration, Transport};
 use crate::{Error, ErrorKind, Result};
 
-type Slot = OnceLock<Option<Arc<dyn Registration>>>;
+/// Between two tries at a registration that has failed.
+const RETRY: Duration = Duration::from_secs(1);
+
+/// A region's standing with one device.
+struct Slot {
+    reach: Reach,
+    registration: OnceLock<Option<Arc<dyn Registration>>>,
+    failed: Mutex<Option<Instant>>,
+}
+
+/// A copy of a dma-buf's descriptor, since NCCL closes its own as soon as it has registered.
+struct KeptDmabuf(Fd, u64);
+
+static KEPT: AtomicU64 = AtomicU64::new(0);
+
+impl KeptDmabuf {
+    /// `None` once an eighth of the process's descriptors are kept so.
+    fn new((fd, offset): (BorrowedFd<'_>, u64)) -> Option<Self> {
+        let kept = Self(Fd::open(|| fd.try_clone_to_owned()).ok()?, offset);
+        // SAFETY: this call has no preconditions.
+        let limit = unsafe { libc::sysconf(libc::_SC_OPEN_MAX) };
+        (KEPT.fetch_add(1, Relaxed) < limit as u64 / 8).then_some(kept)
+    }
+}
+
+impl Drop for KeptDmabuf {
+    fn drop(&mut self) {
+        KEPT.fetch_sub(1, Relaxed);
+    }
+}
 
 /// Scratch memory for a NIC, alone on its page. Registering exposes whole pages to peers, and
 /// before Linux 5.12 takes them away from a forked child.
@@ -18,10 +52,10 @@ pub(crate) struct Page(#[expect(dead_code, reason = "only the NIC uses it")] u8)
 pub struct Region {
     this: Weak<Self>,
     memory: Memory<'static>,
-    /// NCCL closes its own descriptor as soon as the registration returns.
-    dmabuf: Option<(Fd, u64)>,
+    dmabuf: Option<KeptDmabuf>,
     fabric: Option<Arc<dyn Transport>>,
-    registrations: Box<[Slot]>,
+    slots: Box<[Slot]>,
+    log: Log,
 }
 
 impl Region {
@@ -30,27 +64,40 @@ impl Region {
         memory: &Memory<'_>,
         fabric: Option<&Arc<dyn Transport>>,
         devices: &[usize],
+        (env, log): (&Environment, &Log),
     ) -> Result<Arc<Self>> {
-        let count = fabric.map_or(0, |fabric| fabric.devices().len());
-        let mut registrations: Box<[Slot]> = (0..count).map(|_| Slot::new()).collect();
+        let all = fabric.map_or(&[][..], |fabric| fabric.devices());
+        let slot = |other| {
+            let reaches = devices
+                .iter()
+                .map(|&chosen| Reach::of(other, &all[chosen], env));
+            Slot {
+                reach: memory
+                    .on_gpu
+                    .then(|| reaches.max())
+                    .flatten()
+                    .unwrap_or(Reach::Full),
+                registration: OnceLock::new(),
+                failed: Mutex::default(),
+            }
+        };
+        let mut slots: Box<[Slot]> = all.iter().map(slot).collect();
         if let Some(fabric) = fabric.filter(|_| memory.len > 0) {
             for &device in devices {
-                registrations[device] = fabric.register(device, memory)?.into();
+                slots[device].registration = fabric.register(device, memory)?.into();
             }
         } else if memory.on_gpu && memory.len > 0 {
             let text = "this device takes host memory only, as its properties say";
             return Err(Error::new(ErrorKind::InvalidArgument, text));
         }
-        let dmabuf = match memory.dmabuf {
-            Some((fd, offset)) if count > devices.len() => {
-                let copy = Fd::open(|| fd.try_clone_to_owned());
-                Some((
-                    copy.map_err(|cause| Error::os("cannot keep a dma-buf open", cause))?,
-                    offset,
-                ))
-            }
-            _ => None,
-        };
+        let is_spare =
+            |slot: &&mut Slot| slot.reach > Reach::None && slot.registration.get().is_none();
+        let mut spares = slots.iter_mut().filter(is_spare).peekable();
+        let wanted = memory.dmabuf.filter(|_| spares.peek().is_some());
+        let dmabuf = wanted.and_then(KeptDmabuf::new);
+        if wanted.is_some() && dmabuf.is_none() {
+            spares.for_each(|slot| slot.reach = Reach::None);
+        }
         let Memory {
             address,
             len,
@@ -70,29 +117,45 @@ impl Region {
             memory,
             dmabuf,
             fabric: fabric.cloned(),
-            registrations,
+            slots,
+            log: log.clone(),
         }))
     }
 
     /// Its registration with one of the fabric's devices, unless that device cannot take it.
     pub fn registration(&self, device: usize) -> Option<&dyn Registration> {
-        let late = || {
-            let dmabuf = self
-                .dmabuf
-                .as_ref()
-                .map(|(fd, offset)| (fd.as_fd(), *offset));
-            self.fabric
-                .as_ref()?
-                .register(
-                    device,
-                    &Memory {
-                        dmabuf,
-                        ..self.memory
-                    },
-                )
-                .ok()?
+        let slot = self
+            .slots
+            .get(device)
+            .filter(|slot| slot.reach > Reach::None)?;
+        if slot.registration.get().is_none() {
+            self.register_late(device, slot);
+        }
+        slot.registration.get()?.as_deref()
+    }
+
+    #[cold]
+    fn register_late(&self, device: usize, slot: &Slot) {
+        let mut failed = lock(&slot.failed);
+        let Some(fabric) =
+            (self.fabric.as_ref()).filter(|_| failed.is_none_or(|at| at.elapsed() >= RETRY))
+        else {
+            return;
         };
-        self.registrations.get(device)?.get_or_init(late).as_deref()
+        let dmabuf = self.dmabuf.as_ref().map(|kept| (kept.0.as_fd(), kept.1));
+        match fabric.register(
+            device,
+            &Memory {
+                dmabuf,
+                ..self.memory
+            },
+        ) {
+            Ok(registration) => drop(slot.registration.set(registration)),
+            Err(error) if failed.replace(Instant::now()).is_none() => {
+                self.log.emit(Event::LateRegistration { error: &error })
+            }
+            Err(_) => {}
+        }
     }
 
     pub(crate) fn downgrade(&self) -> Weak<Self> {
@@ -171,6 +234,12 @@ impl Span {
             .as_ref()
             .filter(|region| region.holds(self.address, self.len))?
             .registration(device)
+    }
+
+    /// The same for a write to it, while a kernel may be reading if it is `polled`.
+    pub fn landing(&self, device: usize, polled: bool) -> Option<&dyn Registration> {
+        let is_near = self.region.as_ref()?.slots.get(device)?.reach == Reach::Full;
+        (self.registration(device)).filter(|it| !polled || (is_near && it.fills_in_order()))
     }
 
     /// Whether deregistering `region` takes this memory away. NCCL registers one pool many times,

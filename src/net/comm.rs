@@ -29,7 +29,9 @@ impl Comm {
 
     /// Registers `memory` for this comm, or any other on the same device.
     pub fn register(&self, memory: &Memory<'_>) -> Result<Arc<Region>> {
-        let region = Region::new(memory, self.session.fabric(), &self.session.device.members);
+        let session = &self.session;
+        let context = (&session.directory.settings.env, &session.scope.log);
+        let region = Region::new(memory, session.fabric(), &session.device.members, context);
         let mut state = self.session.lock();
         if memory.on_gpu {
             state.mux.note_gpu_memory(self.id);

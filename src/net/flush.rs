@@ -78,7 +78,10 @@ impl Loop {
 
     fn completed(&mut self) -> Result<u64> {
         self.polls = self.polls.wrapping_add(1);
-        if self.polls.is_multiple_of(POLLS_PER_LOOK) && self.link.status().silent_for >= SILENCE {
+        if self.polls.is_multiple_of(POLLS_PER_LOOK)
+            && let status = self.link.status()
+            && status.silent_for >= SILENCE.max(status.timeout)
+        {
             return Err(Error::new(
                 ErrorKind::System,
                 "the NIC does not answer itself",

@@ -86,6 +86,7 @@ impl Driver {
         let demand = Demand {
             lanes_wanted: self.lanes.wanted,
             lanes_open: outgoing.fold(0, |bits, lane| bits | 1 << lane.place.number),
+            socket_lost: self.fallback.socket_lost,
             finalized: session.scope.closed.load(Relaxed),
         };
         drop(state);
@@ -204,6 +205,15 @@ impl Driver {
                     let place = Place { outgoing, number };
                     (self.lanes).attach(&session, link, place, &mut tools.pool, tools.ranks);
                     self.fallback.armed = false;
+                }
+            }
+            Action::ReplaceSocket(id) => {
+                let socket = self.take_socket(id);
+                if let Some((links, socket)) = session.lock().links.as_mut().zip(socket) {
+                    if let Some(fd) = socket.descriptor() {
+                        (session.directory.poller).watch(fd, session.token, Interest::Edges)?;
+                    }
+                    (links.socket, self.fallback.socket_lost) = (socket, false);
                 }
             }
             Action::Sample(fabric) => self.sample(fabric, tools)?,

@@ -30,8 +30,8 @@ pub struct Fallback {
     pub armed: bool,
     /// How far the control stream had been sent when something was first seen unsent, and the time.
     unsent_since: Option<(u64, Instant)>,
-    /// The TCP connection beside a fabric's links has timed out.
-    socket_lost: bool,
+    /// The TCP connection beside a fabric's links has failed.
+    pub socket_lost: bool,
 }
 
 impl Fallback {
@@ -131,7 +131,6 @@ impl Fallback {
             return false;
         };
         let mut bytes = [KNOCK; 4096];
-        let outage = [libc::ETIMEDOUT, libc::EHOSTUNREACH, libc::ENETUNREACH].map(Some);
         match links.socket.recv(&mut [IoSliceMut::new(&mut bytes)]) {
             Ok(count) => match bytes[..count].iter().position(|&byte| byte != KNOCK) {
                 None => return count > 0,
@@ -143,9 +142,7 @@ impl Fallback {
                     }
                 }
             },
-            // If it is the peer's outage and not the other network's, the fabric goes silent too.
-            Err(error) if outage.contains(&error.errno()) => self.socket_lost = true,
-            Err(error) => state.lose_links(error),
+            Err(_) => self.socket_lost = true,
         }
         false
     }

@@ -1,7 +1,9 @@
 //! The system calls that make and measure links. The simulation has its own.
 
+use std::cell::RefCell;
 use std::io::{IoSlice, IoSliceMut};
 use std::sync::mpsc::{self, Receiver};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::protocol::handshake::Handshake;
@@ -72,8 +74,22 @@ impl Network for Tcp {
     fn connect_fabric(&self, mut link: Box<dyn Link>, peer: Vec<u8>) -> Result<Connecting> {
         let (sender, receiver) = mpsc::channel();
         let connect = move || drop(sender.send(link.connect(&peer).map(|()| link)));
-        sys::spawn("rustnet-connect", connect).map(|_| receiver)
+        let thread = sys::spawn("rustnet-connect", connect)?;
+        join_connects(JoinHandle::is_finished);
+        CONNECTS.with_borrow_mut(|threads| threads.push(thread));
+        Ok(receiver)
     }
+}
+
+thread_local! {
+    static CONNECTS: RefCell<Vec<JoinHandle<()>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Waits for those of the threads that this one has started, to connect fabric links, that are `due`.
+pub fn join_connects(due: impl Fn(&JoinHandle<()>) -> bool) {
+    CONNECTS.with_borrow_mut(|threads| {
+        (threads.extract_if(.., |it| due(it))).for_each(|thread| drop(thread.join()));
+    });
 }
 
 /// Starts a handshake on `link`, whose events the poller is to report as `token`.

@@ -53,6 +53,7 @@ impl Service {
                 work.end_all(&error);
             }
             work.end_all(&Error::remote("the plugin was shut down"));
+            super::network::join_connects(|_| true);
         })?;
         Ok(Self {
             directory,

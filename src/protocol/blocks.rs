@@ -113,7 +113,13 @@ impl Block {
             dmabuf: None,
             strict_order: false,
         };
-        let region = Region::new(&memory, Some(&FABRIC), &[]).unwrap();
+        let region = Region::new(
+            &memory,
+            Some(&FABRIC),
+            &[],
+            (&Default::default(), &crate::events::Log::silent()),
+        )
+        .unwrap();
         Self {
             bytes,
             start,

@@ -52,8 +52,9 @@ pub struct Rail {
     pub link: Box<dyn Link>,
     /// The local device.
     pub device: usize,
-    pub(super) writes: Queue,
-    pub(super) completed: u64,
+    /// For each of the link's queues, the open writes and how many have completed before them.
+    pub(super) writes: Vec<(Queue, u64)>,
+    pub(super) open: usize,
 }
 
 impl Rail {
@@ -61,8 +62,8 @@ impl Rail {
         Self {
             link,
             device,
-            writes: VecDeque::new(),
-            completed: 0,
+            writes: Vec::new(),
+            open: 0,
         }
     }
 }
@@ -90,9 +91,6 @@ pub(super) struct Bulk {
     pub direct: Queue,
     pub lanes: Queue,
     pub logged: Queue,
-    /// Messages that only rails can carry, while there are none but some may come.
-    pub stranded: Queue,
-    pub expects_rails: bool,
 }
 
 impl Bulk {
@@ -134,13 +132,10 @@ impl Bulk {
             buffer,
             capacity: span.len as u32,
             on_gpu: span.on_gpu(),
-            direct_only: polled && span.on_gpu(),
             ..Target::default()
         };
         for (key, &device) in target.keys.iter_mut().zip(&self.devices) {
-            let registration = span.registration(device);
-            let Some(registration) = registration.filter(|it| !polled || it.fills_in_order())
-            else {
+            let Some(registration) = span.landing(device, polled) else {
                 return target;
             };
             *key = registration.remote_key();
@@ -162,7 +157,6 @@ impl Bulk {
             _ if !self.resumed => return,
             _ if direct => &mut self.direct,
             Way::Held => return,
-            _ if target.direct_only && self.expects_rails => &mut self.stranded,
             Way::Lanes if !source.on_gpu() && !target.on_gpu => &mut self.lanes,
             _ => &mut self.logged,
         };
@@ -170,12 +164,7 @@ impl Bulk {
     }
 
     pub fn remove(&mut self, unwanted: impl Fn(Queued) -> bool) {
-        for queue in [
-            &mut self.direct,
-            &mut self.lanes,
-            &mut self.logged,
-            &mut self.stranded,
-        ] {
+        for queue in [&mut self.direct, &mut self.lanes, &mut self.logged] {
             queue.retain(|&message| !unwanted(message));
         }
     }

@@ -22,8 +22,6 @@ pub struct Target {
     pub buffer: u32,
     pub capacity: u32,
     pub on_gpu: bool,
-    /// GPU memory that a kernel polls, which only a one-sided write can fill safely.
-    pub direct_only: bool,
     /// Zero unless there are keys.
     pub address: u64,
     /// One key for each rail if it can be written directly, or none.
@@ -218,7 +216,7 @@ fn put_target(out: &mut impl FnMut(&[u8]), kind: u8, [a, b, c]: [u32; 3], target
         c,
         target.buffer,
         target.capacity,
-        u32::from(target.on_gpu) + u32::from(target.direct_only),
+        u32::from(target.on_gpu),
         low,
         high,
     ];
@@ -231,7 +229,7 @@ fn put_target(out: &mut impl FnMut(&[u8]), kind: u8, [a, b, c]: [u32; 3], target
 }
 
 fn target(words: &[u32], tail: &[u8]) -> Option<Target> {
-    let &[buffer, capacity, on_gpu @ 0..=2, low, high] = words else {
+    let &[buffer, capacity, on_gpu @ 0..=1, low, high] = words else {
         return None;
     };
     let given = <[U64]>::ref_from_bytes(tail).ok()?;
@@ -246,7 +244,6 @@ fn target(words: &[u32], tail: &[u8]) -> Option<Target> {
         buffer,
         capacity,
         on_gpu: on_gpu > 0,
-        direct_only: on_gpu == 2,
         address,
         key_count,
         keys,

@@ -199,6 +199,10 @@ impl Sender {
             size,
             state: State::Offered(buffer.span(), common.out.end()),
         };
+        // A write can overtake the small messages before it, which end the receiver's announcing.
+        if self.was_large && !follows_large && common.bulk.has_rails() {
+            common.out.hurry();
+        }
         match target {
             Some(target) => self.pair(slot, target, common)?,
             None if pushed => self.pair(slot, Target::pushed(PUSHED | number, size), common)?,

@@ -183,9 +183,15 @@ impl<'a> Guard<'a> {
     }
 
     fn drop_links(&mut self, why: Error) {
-        if self.links.take().is_none() {
+        let Some(Links { mut socket, rails }) = self.links.take() else {
             return;
+        };
+        if !rails.is_empty() {
+            drop(rails);
+            // Anything but a knock tells the peer that more is gone than the socket.
+            let _ = socket.send(&[IoSlice::new(b"\n")]);
         }
+        drop(socket);
         let state = &mut *self.state;
         state.lanes.iter().for_each(|lane| lane.retire());
         state.retired.append(&mut state.lanes);

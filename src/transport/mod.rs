@@ -235,7 +235,22 @@ pub trait OneSided {
     /// completed or the link is dropped.
     unsafe fn post(&mut self, operation: &Operation<'_>) -> Result<bool>;
 
-    /// Called right after posting a write whose notice will take another link. That write must
+    /// Called right before posting a write for the comm `flow`, which may then take one of the
+    /// link's side queues, so that comms neither wait for each other nor share one path. Returns
+    /// that queue's number, or 0 if the write keeps its order with everything else on the link.
+    ///
+    /// A write on a side queue is in order only with the others there. Its
+    /// [`arrival`](Self::arrival) comes before all bytes that were sent after it had completed.
+    fn steer(&mut self, _flow: u32) -> usize {
+        0
+    }
+
+    /// How many writes on a side queue [`completed`](Self::completed) has found to be complete.
+    fn completed_aside(&self, _queue: usize) -> u64 {
+        0
+    }
+
+    /// Called right after posting a write whose notice will take another link or queue. It must
     /// then not complete while its bytes are still inside the peer's NIC.
     fn settle(&mut self) {}
 
@@ -252,7 +267,8 @@ pub trait OneSided {
         None
     }
 
-    /// How many operations have taken effect since the link was made. They complete in order.
+    /// How many operations have taken effect since the link was made, apart from those on side
+    /// queues. They complete in order.
     fn completed(&mut self) -> Result<u64>;
 
     /// Whether operations take effect only while the peer polls its end. GIN then has no links of
@@ -366,6 +382,8 @@ pub struct Device {
     pub gpu_memory: bool,
     /// Whether GPU memory can be registered through a dma-buf.
     pub dmabuf: bool,
+    /// Whether NCCL must flush what it writes to GPU memory, whatever the topology suggests.
+    pub force_flush: bool,
 }
 
 impl Device {
@@ -384,6 +402,7 @@ impl Device {
             numa_node: None,
             gpu_memory: false,
             dmabuf: false,
+            force_flush: false,
         }
     }
 }
@@ -482,6 +501,8 @@ pub struct LinkStatus {
     /// For how long the peer's host has owed an acknowledgement and sent none. A peer that only
     /// has no room is not silent.
     pub silent_for: Duration,
+    /// For how long the user has told the fabric to keep trying. No shorter silence counts as a fault.
+    pub timeout: Duration,
     /// The smoothed round-trip time.
     pub round_trip: Option<Duration>,
     /// Packets sent again.

@@ -27,7 +27,7 @@ struct event { struct stream *stream; uint64_t after; };
 
 /* For tests to read and set. */
 _Atomic int stand_in_uploads, stand_in_allocations, stand_in_held, stand_in_broken;
-_Atomic int stand_in_stores, stand_in_contexts, stand_in_exclusive;
+_Atomic int stand_in_backwards, stand_in_stores, stand_in_contexts, stand_in_exclusive;
 
 static struct { char *start; size_t len; } pinned[64];
 static _Thread_local int depth, capture_mode;
@@ -41,7 +41,12 @@ static void *engine(void *argument) {
         struct copy copy = stream->copies[stream->finished % DEPTH];
         pthread_mutex_unlock(&stream->lock);
         while (stand_in_held || rand_r(&seed) % 4 == 0) usleep(200);
-        if (!copy.from && copy.len == 4)
+        if (stand_in_backwards && copy.from)
+            for (size_t i = copy.len; i-- > 0;) {
+                ((_Atomic char *)copy.to)[i] = ((const char *)copy.from)[i];
+                if (i % 64 == 63) usleep(50);
+            }
+        else if (!copy.from && copy.len == 4)
             *(_Atomic uint32_t *)copy.to = copy.value;
         else if (!copy.from)
             *(_Atomic uint64_t *)copy.to = copy.value;

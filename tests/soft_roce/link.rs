@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use plugin_loader::{Buffer, pattern, wait_for};
 use rustnet::transport::verbs::Verbs;
 use rustnet::transport::{
-    Action, Health, Link, LinkOptions, Memory, Operation, Registration, Transport,
+    Action, Health, Link, LinkOptions, Memory, Operation, Peer, Registration, Transport,
 };
 
 use crate::guest::{Guest, PATIENCE, packets};
@@ -18,7 +18,8 @@ fn open(variables: &[(&str, &str)]) -> Result<Verbs> {
 }
 
 fn pair(verbs: &Verbs) -> Result<(Box<dyn Link>, Box<dyn Link>)> {
-    let options = LinkOptions::default();
+    let mut options = LinkOptions::default();
+    options.peer = Some(Peer::new(1, 1, "guest"));
     let (mut a, mut b) = (verbs.link(0, &options)?, verbs.link(1, &options)?);
     a.connect(&b.address())?;
     b.connect(&a.address())?;
@@ -88,30 +89,40 @@ fn a_notice_follows_its_write_and_a_late_reader_is_not_silent() -> Result<()> {
     until(|| Ok(b.recv(&mut [IoSliceMut::new(&mut [0])])? == 1))?;
     target.verify(.., 2)?;
 
-    // Far more labels and notices than the reader, which takes none, has receive requests.
-    let (mut operations, mut sent) = (1, Vec::new());
-    for label in 0..200 {
-        let len = 8 + label as usize;
-        assert!(post(&mut *a, Action::Write, len)?);
-        if label % 4 > 0 && a.one_sided().unwrap().label(label) {
-            sent.push(Some((label, len)));
-        } else if a.send(&[IoSlice::new(b"!")])? == 1 {
-            sent.push(None);
-        }
+    // Far more notices than the reader, which takes none, has receive requests.
+    let (mut operations, mut notices) = (1, 0);
+    for _ in 0..200 {
+        assert!(post(&mut *a, Action::Write, 8)?);
+        notices += a.send(&[IoSlice::new(b"!")])?;
         operations += 1;
         completes(&mut *a, operations)?;
     }
     until(|| Ok(a.status().backlog == 0))?;
     assert_eq!(a.status().silent_for, Duration::ZERO);
-    let mut heard = Vec::new();
     until(|| {
-        match b.recv(&mut [IoSliceMut::new(&mut [0])])? {
-            0 => heard.extend(b.one_sided().unwrap().arrival().map(Some)),
-            _ => heard.push(None),
-        }
-        Ok(heard.len() == sent.len())
+        notices -= b.recv(&mut [IoSliceMut::new(&mut [0])])?;
+        Ok(notices == 0)
     })?;
-    assert_eq!((&heard, heard.iter().flatten().count()), (&sent, 64));
+
+    // More labelled writes than that too: the last ones wait for the reader.
+    let lens = (8..148).chain([len]);
+    let (sent, mut heard) = (Vec::from_iter((0..).zip(lens)), Vec::new());
+    let mut queue = 0;
+    for &(label, len) in &sent {
+        until(|| {
+            queue = a.one_sided().unwrap().steer(7);
+            Ok(post(&mut *a, Action::Write, len)?)
+        })?;
+        assert!(a.one_sided().unwrap().label(label));
+    }
+    until(|| {
+        b.recv(&mut [])?;
+        heard.extend(b.one_sided().unwrap().arrival());
+        let link = a.one_sided().unwrap();
+        link.completed()?;
+        Ok(heard.len() == sent.len() && link.completed_aside(queue) == sent.len() as u64)
+    })?;
+    assert_eq!(heard, sent);
 
     target.write(0, &40u64.to_ne_bytes());
     assert!(post(&mut *a, Action::Add(2), 8)? && post(&mut *a, Action::Read, 8)?);

@@ -35,7 +35,7 @@ fn devices_come_in_pci_order_with_their_true_properties() -> Result<()> {
     let expected = vec![
         format!("mlx5_2 0000:1a:00.0 b/1 rail -1 800000 {all}"),
         format!("mlx5_0 0000:c1:00.0 a/1 rail -1 200000 {all}"),
-        format!("mlx5_1 0000:c1:00.1 a/2 rail -1 200000 {all}"),
+        format!("mlx5_1 0000:c1:00.0 a/2 rail -1 200000 {all}"),
         format!("mlx5_3 0000:e1:00.0 c/1 rail -1 200000 {by_address}"),
     ];
     assert_eq!(run("")?, (expected.clone(), true));

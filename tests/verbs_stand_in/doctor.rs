@@ -12,7 +12,10 @@ fn doctor_lists_each_port_and_a_low_memlock_limit() {
     let output = Command::new("unshare")
         .args(["-r", "prlimit", "--memlock=1048576"])
         .args([env!("CARGO_BIN_EXE_rustnet"), "doctor", "--json"])
-        .envs([("LD_LIBRARY_PATH", &*ROOT), ("SYSFS_PATH", &*ROOT)])
+        .envs([
+            ("LD_LIBRARY_PATH", &*ROOT),
+            ("SYSFS_PATH", &ROOT.join("mixed")),
+        ])
         .envs([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_HCA", "^mlx5_1")])
         .output()
         .unwrap();

@@ -4,8 +4,9 @@ use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::ptr::null_mut;
+use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use plugin_loader::net::{CUDA, Comm};
 use plugin_loader::{Region, pattern};
 
@@ -14,7 +15,7 @@ pub const LEN: usize = 1 << 20;
 /// Memory that the stand-ins can reach, and that kills the process if the CPU touches it.
 pub struct Gpu {
     file: File,
-    address: *mut u8,
+    address: usize,
     dmabuf: bool,
 }
 
@@ -35,7 +36,7 @@ impl Gpu {
                 LEN as i64,
             )
         };
-        let address = mapped.map_addr(|address| address | 1 << 62).cast();
+        let address = mapped as usize | 1 << 62;
         Ok(Self {
             file,
             address,
@@ -47,11 +48,11 @@ impl Gpu {
         // SAFETY: the memory is never unmapped.
         unsafe {
             if !self.dmabuf {
-                return comm.register_raw(self.address, LEN, CUDA);
+                return comm.register_raw(self.address as _, LEN, CUDA);
             }
             // NCCL closes its descriptor at once.
             let file = self.file.try_clone()?;
-            comm.register_dmabuf(self.address, LEN, LEN as u64, file.as_raw_fd())
+            comm.register_dmabuf(self.address as _, LEN, LEN as u64, file.as_raw_fd())
         }
     }
 
@@ -65,5 +66,20 @@ impl Gpu {
         let mut bytes = vec![0; len];
         self.file.read_exact_at(&mut bytes, LEN as u64)?;
         pattern::verify(&bytes, seed)
+    }
+
+    /// As a kernel under LL128: takes each line as soon as its last byte is `value`.
+    pub fn await_lines(&self, lines: usize, value: u8) -> Result<()> {
+        let (mut line, start) = ([0; 128], Instant::now());
+        for at in (0..lines).rev().map(|index| (LEN + index * 128) as u64) {
+            line[127] = !value;
+            while line[127] != value {
+                ensure!(start.elapsed().as_secs() < 20, "no flag");
+                self.file.read_exact_at(&mut line[127..], at + 127)?;
+            }
+            self.file.read_exact_at(&mut line[..120], at)?;
+            ensure!(line[..120] == [value; 120], "a flag came before its line");
+        }
+        Ok(())
     }
 }

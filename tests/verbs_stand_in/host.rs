@@ -1,54 +1,64 @@
-//! A process that has the stand-in's five NICs.
+//! A process that has the stand-in's NICs.
 
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::LazyLock;
+use std::sync::atomic::AtomicI64;
 use std::{fs, mem};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use plugin_loader::ranks::Launch;
 use plugin_loader::{Buffer, Context, Library, Plugin, RecvComm, SendComm, Source};
 
 use crate::cc;
 use crate::transfer::transfer;
 
-/// The stand-ins, and a sysfs to go with them.
+/// The hosts that `make-host` knows.
+pub const SHAPES: [&str; 7] = [
+    "mixed",
+    "switches",
+    "dual-port",
+    "bond",
+    "virtual-functions",
+    "grace",
+    "data-direct",
+];
+
+/// The stand-ins, and a sysfs for each shape.
 pub static ROOT: LazyLock<PathBuf> = LazyLock::new(|| build().expect("building the stand-in"));
 
 fn build() -> Result<PathBuf> {
     let root = Path::new(env!("CARGO_TARGET_TMPDIR")).join("verbs-stand-in");
     let _ = fs::remove_dir_all(&root);
-    fs::create_dir_all(root.join("module/nvidia_peermem"))?;
-    let versions = "-Wl,--version-script=verbs_stand_in/versions.map";
-    cc::shared_library(
-        &["verbs_stand_in/verbs.c", versions],
-        &root.join("libibverbs.so.1"),
-    )?;
-    cc::shared_library(&["gin/libcuda.c"], &root.join("libcuda.so.1"))?;
-    let functions = ["c1:00.0", "c1:00.1", "1a:00.0", "e1:00.0", "f1:00.0"];
-    for (index, function) in functions.iter().enumerate() {
-        let pci = root.join(format!("devices/pci0000:00/0000:{function}"));
-        let class = root.join(format!("class/infiniband/mlx5_{index}"));
-        let types = class.join("ports/1/gid_attrs/types");
-        fs::create_dir_all(&pci)?;
-        fs::create_dir_all(&types)?;
-        symlink("../../../bus/pci", pci.join("subsystem"))?;
-        symlink(&pci, class.join("device"))?;
-        for slot in [0, 1, 4, 5, 7] {
-            let kind = ["IB/RoCE v1\n", "RoCE v2\n"][slot % 2];
-            fs::write(types.join(slot.to_string()), kind)?;
-        }
+    let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/verbs_stand_in");
+    for shape in SHAPES {
+        let mut make = Command::new(tests.join("make-host"));
+        ensure!(make.arg(shape).arg(root.join(shape)).status()?.success());
     }
-    let rate = root.join("class/infiniband/mlx5_2/ports/1/rate");
-    fs::write(rate, "800 Gb/sec (4X XDR)\n")?;
+    ensure!(
+        Command::new(tests.join("make-library"))
+            .arg(&root)
+            .status()?
+            .success()
+    );
+    cc::shared_library(&["gin/libcuda.c"], &root.join("libcuda.so.1"))?;
     Ok(root)
 }
 
 /// One rank of the calling test, with `NAME=VALUE` pairs that spaces separate.
 pub fn host(variables: &str) -> Launch {
-    let launch = Launch::this_test(1)
+    shaped("mixed", variables)
+}
+
+/// The same on a host of another shape.
+pub fn shaped(shape: &str, variables: &str) -> Launch {
+    hosts(1, shape, variables)
+}
+
+pub fn hosts(count: usize, shape: &str, variables: &str) -> Launch {
+    let launch = Launch::this_test(count)
         .env("LD_LIBRARY_PATH", &*ROOT)
-        .env("SYSFS_PATH", &*ROOT)
+        .env("SYSFS_PATH", ROOT.join(shape))
         .env("RUSTNET_TRANSPORT", "rdma");
     let pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
     pairs.fold(launch, |launch, (name, value)| launch.env(name, value))
@@ -76,8 +86,29 @@ pub fn start() -> Result<Context> {
 pub unsafe fn control<F>(name: &str) -> Result<F> {
     let library = Library::open(Path::new("libibverbs.so.1"))?;
     let symbol = library.symbol(name).context("not the stand-in")?;
-    // SAFETY: promised by the caller, and the plugin keeps the library open.
+    // SAFETY: promised by the caller, and the library is never unloaded.
     Ok(unsafe { mem::transmute_copy(&symbol) })
+}
+
+/// `struct controls` of library/stand_in.h.
+#[repr(C)]
+pub struct Controls {
+    pub large_writes_fail: AtomicI64,
+    pub reads_fail: AtomicI64,
+    pub registrations_fail: AtomicI64,
+    pub paused: AtomicI64,
+    pub large_write_ms: AtomicI64,
+    pub connect_ms: AtomicI64,
+    pub free: AtomicI64,
+    pub sends: AtomicI64,
+    pub receives: AtomicI64,
+    pub doorbells: AtomicI64,
+    pub pairs_made: AtomicI64,
+}
+
+pub fn stand_in() -> &'static Controls {
+    // SAFETY: that is its type.
+    unsafe { control("stand_in") }.unwrap()
 }
 
 /// Sends checked messages of all kinds through host memory.

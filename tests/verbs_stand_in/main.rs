@@ -1,4 +1,4 @@
-//! What Soft-RoCE cannot do, against the stand-in for libibverbs in `verbs.c`.
+//! What Soft-RoCE cannot do, against the stand-in for libibverbs in `library/`.
 
 mod addressing;
 #[path = "../support/cc.rs"]
@@ -6,13 +6,18 @@ mod cc;
 #[path = "../support/cost.rs"]
 mod cost;
 mod doctor;
+mod failover;
 mod gin;
 mod gpu;
 mod host;
+#[path = "../support/libnccl.rs"]
+mod libnccl;
 mod memory;
 #[path = "../support/namespace.rs"]
 mod namespace;
+mod parity;
 mod recovery;
+mod settings;
 mod switch;
 mod traffic;
 #[path = "../support/transfer.rs"]

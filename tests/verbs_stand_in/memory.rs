@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use plugin_loader::{Buffer, ranks};
 
 use crate::gpu::{Gpu, LEN};
-use crate::host::{exercise, host, start, trace};
+use crate::host::{exercise, host, shaped, start, trace};
 use crate::transfer::transfer;
 
 #[test]
@@ -88,5 +88,35 @@ fn a_buffer_is_pinned_once_and_never_through_a_stale_entry() -> Result<()> {
         trace.contains("strict") && !trace.contains("relaxed"),
         "{trace}"
     );
+    Ok(())
+}
+
+#[test]
+fn thousands_of_dmabufs_fit_the_usual_limit_on_descriptors() -> Result<()> {
+    ranks::enter(|_| {
+        let (pair, gpu) = (start()?.pair(1, 2)?, Gpu::new(true)?);
+        Result::<Vec<_>>::from_iter((0..3000).map(|_| gpu.register(&pair.1))).map(drop)
+    });
+    let host = host("").prefix(0, ["prlimit", "--nofile=1024"]);
+    host.run::<()>().map(drop)
+}
+
+#[test]
+fn dmabufs_take_data_direct_where_a_nic_has_it() -> Result<()> {
+    ranks::enter(|_| {
+        let pair = start()?.pair(0, 1)?;
+        let (source, target) = (Gpu::new(true)?, Gpu::new(true)?);
+        let (from, to) = (source.register(&pair.0)?, target.register(&pair.1)?);
+        source.fill(LEN, 1)?;
+        transfer(&pair, from.span(..), to.span(..), || target.verify(LEN, 1))
+    });
+    for (variables, count) in [("", 2), ("NCCL_IB_DATA_DIRECT=0", 0)] {
+        let trace = trace(&shaped("data-direct", variables))?;
+        assert_eq!(
+            trace.matches("through Data Direct").count(),
+            count,
+            "{trace}"
+        );
+    }
     Ok(())
 }

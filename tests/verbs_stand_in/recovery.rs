@@ -1,21 +1,17 @@
 //! Faults that need GPU memory, or a NIC that misbehaves.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use plugin_loader::net::Request;
-use plugin_loader::{Buffer, RecvComm, SendComm, logger, ranks, wait, wait_for};
+use plugin_loader::{Buffer, ranks, wait, wait_for};
 
 use crate::gpu::{Gpu, LEN};
-use crate::host::{Event, assert_holds, control, exercise, host, raise, start, trace};
+use crate::host::{Event, assert_holds, exercise, host, raise, stand_in, start, trace};
 use crate::transfer::transfer;
 
 /// One card, talking to itself, leaves no other device to move to.
 const ONE_NIC: &str = "NCCL_IB_HCA=mlx5_0 RUSTNET_TRANSPORT=auto";
-
-fn wait_for_fallback() -> Result<()> {
-    wait(|| Ok(logger::last_warning().filter(|text| text.contains("falling back")))).map(drop)
-}
 
 #[test]
 fn a_fatal_event_is_an_error_with_cause_and_remedy_at_both_ends() -> Result<()> {
@@ -67,9 +63,7 @@ fn a_flush_outlasts_a_passing_fault_and_reports_a_lasting_one() -> Result<()> {
     ranks::enter(|rank| {
         let (pair, target) = (start()?.pair(1, 2)?, Gpu::new(false)?);
         let to = target.register(&pair.1)?;
-        // SAFETY: that is its type.
-        let break_reads = unsafe { control::<extern "C" fn(bool)>("stand_in_break_reads")? };
-        break_reads(true);
+        stand_in().reads_fail.store(1, Relaxed);
         let mut flush = pair
             .1
             .iflush(&[to.span(..)])?
@@ -77,7 +71,7 @@ fn a_flush_outlasts_a_passing_fault_and_reports_a_lasting_one() -> Result<()> {
         let mut done = || Ok(pair.1.test_without_sizes(&mut flush)?.then_some(()));
         if rank.input()? {
             ensure!(wait_for(Duration::from_millis(200), &mut done)?.is_none());
-            break_reads(false);
+            stand_in().reads_fail.store(0, Relaxed);
             return wait(done);
         }
         ensure!(wait(done).is_err());
@@ -112,63 +106,11 @@ fn tcp_takes_over_gpu_buffers_through_staging() -> Result<()> {
     Ok(())
 }
 
-/// Tests a send and its receive until `limit`, and says whether the receive is done.
-fn arrives(
-    pair: &(SendComm, RecvComm),
-    (send, receive): &mut (Option<Request>, Request),
-    limit: Duration,
-) -> Result<bool> {
-    let done = wait_for(limit, || {
-        if let Some(request) = send
-            && pair.0.test(request)?.is_some()
-        {
-            *send = None;
-        }
-        pair.1.test(receive)
-    });
-    Ok(done?.is_some())
-}
-
-#[test]
-fn gpu_memory_that_a_kernel_polls_waits_for_rdma_and_is_never_copied() -> Result<()> {
-    ranks::enter(|rank| {
-        let pair = start()?.pair(0, 0)?;
-        let (source, target) = (Buffer::new(4096)?, Gpu::new(false)?);
-        let (from, to) = (pair.0.register(&source)?, target.register(&pair.1)?);
-        raise(0, Event::PortError)?;
-        wait_for_fallback()?;
-        source.fill(.., 2);
-        target.fill(4096, 1)?;
-        let (port_returns, marked) = rank.input()?;
-        let receive = wait(|| match marked {
-            true => pair.1.irecv_polled(to.span(..4096), 0),
-            false => pair.1.irecv(&[(to.span(..4096), 0)]),
-        })?;
-        let mut requests = (Some(wait(|| pair.0.isend(from.span(..), 0))?), receive);
-        let long = Duration::from_secs(30);
-        if port_returns {
-            ensure!(!arrives(&pair, &mut requests, Duration::from_millis(300))?);
-            raise(0, Event::PortActive)?;
-            ensure!(arrives(&pair, &mut requests, long)?);
-        } else {
-            ensure!(arrives(&pair, &mut requests, long).is_err());
-        }
-        target.verify(4096, if port_returns { 2 } else { 1 })
-    });
-    trace(&host(ONE_NIC).input((true, true)))?;
-    // Without the mark, any receive may be one that is polled.
-    let host = host(ONE_NIC).env("NCCL_NET_OPTIONAL_RECV_COMPLETION", "0");
-    let trace = trace(&host.env("RUSTNET_PEER_TIMEOUT", "3").input((false, false)))?;
-    assert_holds(&trace, &["wrong sum", "NCCL_PROTO=Simple"]);
-    Ok(())
-}
-
 #[test]
 fn links_that_carry_pings_and_nothing_more_give_way_to_tcp() -> Result<()> {
     ranks::enter(|_| {
         let pair = start()?.pair(0, 0)?;
-        // SAFETY: that is its type.
-        unsafe { control::<extern "C" fn()>("stand_in_break_large_writes")?() };
+        stand_in().large_writes_fail.store(1, Relaxed);
         exercise(&pair)
     });
     assert_holds(

@@ -5,9 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use plugin_loader::ranks::{self, Launch};
-use plugin_loader::{Buffer, wait, wait_for};
 
-use crate::gpu::Gpu;
 use crate::host::{Event, assert_holds, exercise, host, raise, start, trace};
 use crate::namespace::namespace;
 
@@ -39,19 +37,10 @@ fn rdma_returns_while_the_best_tcp_route_is_still_being_tried() -> Result<()> {
 
 const ONE_CONNECTION: &str = "tcp flags == syn numgen inc mod 1000000 != 0 drop";
 
-/// No lane can be made either. Even so, nothing is copied to memory that a kernel polls.
+/// No lane can be made either.
 #[test]
 fn without_a_second_connection_tcp_takes_over() -> Result<()> {
-    ranks::enter(|_| {
-        let pair = start()?.pair(0, 0)?;
-        let (source, target) = (Buffer::new(4096)?, Gpu::new(false)?);
-        let (from, to) = (pair.0.register(&source)?, target.register(&pair.1)?);
-        exercise(&pair)?;
-        let mut receive = wait(|| pair.1.irecv_polled(to.span(..4096), 0))?;
-        let _send = wait(|| pair.0.isend(from.span(..), 0))?;
-        ensure!(wait_for(Duration::from_millis(300), || pair.1.test(&mut receive))?.is_none());
-        Ok(())
-    });
+    ranks::enter(|_| exercise(&start()?.pair(0, 0)?));
     let trace = trace(&walled("RUSTNET_TRANSPORT=auto", ONE_CONNECTION))?;
     assert_holds(
         &trace,

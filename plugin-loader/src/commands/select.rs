@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use plugin_loader::{Plugin, Source};
+use rustnet::settings::{self, Environment, Settings};
+use rustnet::transport::verbs;
 
 use super::{buffers, doctor};
 
@@ -86,6 +88,23 @@ impl Choice {
             ("NCCL_GIN_PLUGIN", path.into()),
             ("NCCL_GIN_PLUGIN_REF_COUNT", "1".into()),
         ];
+        let mut env = Environment::default();
+        for (path, name, value) in Vec::from_iter(doctor::configured()).into_iter().rev() {
+            env.set(&name, &value, settings::Source::File(path));
+        }
+        for (name, value) in std::env::vars_os() {
+            env.set(
+                &name.to_string_lossy(),
+                &value.to_string_lossy(),
+                settings::Source::Environment,
+            );
+        }
+        // The plugin reports a setting that it cannot read.
+        let guard = Settings::parse(env)
+            .ok()
+            .as_ref()
+            .and_then(verbs::gin_guard);
+        variables.extend(guard.map(|(name, value)| (name, value.into())));
         for (name, bytes) in self.round_trip.into_iter().flat_map(buffers::variables) {
             match users_own(name) {
                 Some((value, source)) if value != bytes.to_string() => eprintln!(

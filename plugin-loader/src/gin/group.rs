@@ -146,6 +146,15 @@ impl Group {
         })
     }
 
+    /// Creates another context of a v13 table, as a device communicator with this class does.
+    pub fn ask_for_traffic_class(&self, class: u8) -> Result<()> {
+        ensure!(self.plugin.version == 13, "this table is not v13");
+        call!(self.plugin, CreateContext "createContext"(self.comm => Opaque,
+            [4, 0, 1, 0, class.into()].as_mut_ptr() => *mut c_int, &mut null_mut() => *mut Opaque,
+            null_mut() => Opaque));
+        Ok(())
+    }
+
     /// Its table.
     pub fn plugin(&self) -> &Plugin {
         &self.plugin

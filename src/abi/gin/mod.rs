@@ -51,7 +51,7 @@ table! { v12: ncclGin_v12_t {
 
 table! { v13: ncclGin_v13_t {
     getProperties: Some(setup::properties_v12), connect: Some(setup::connect),
-    createContext: Some(setup::create_contexts), destroyContext: Some(setup::nothing),
+    createContext: Some(setup::create_contexts::<P>), destroyContext: Some(setup::nothing),
     iput: Some(operations::put), iputSignal: Some(operations::put_signal),
     iget: Some(operations::get), iflush: Some(operations::flush),
 } }

@@ -144,15 +144,23 @@ pub(super) unsafe extern "C" fn close(group: Ptr) -> ncclResult_t {
     })
 }
 
-pub(super) unsafe extern "C" fn create_contexts(
+pub(super) unsafe extern "C" fn create_contexts<P: Plugin>(
     handle: Ptr,
-    _config: *mut sys::ncclGinConfig_v13_t,
+    config: *mut sys::ncclGinConfig_v13_t,
     out: *mut Ptr,
     _offload: *mut *mut sys::ncclNetDeviceHandle_t,
 ) -> ncclResult_t {
     // SAFETY: NCCL's contract.
     call("createContext", || unsafe {
-        group(handle)?;
+        let (group, asked) = (
+            group(handle)?,
+            config
+                .as_ref()
+                .and_then(|it| it.trafficClass.try_into().ok()),
+        );
+        if let Some(class) = asked.and_then(|class| P::traffic_class(Some(class))) {
+            group.set_traffic_class(class);
+        }
         store(out, "ginCtx", handle)
     })
 }

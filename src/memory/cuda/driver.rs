@@ -12,6 +12,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Handle(usize);
 
 pub const NOT_READY: c_int = 600;
+pub const POINTER_CONTEXT: c_int = 1;
 pub const POINTER_DEVICE_ORDINAL: c_int = 9;
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
@@ -46,9 +47,14 @@ pub struct Rows {
 impl Rows {
     /// `2 * width` bytes in a row, from the host to the GPU.
     pub fn two(host: usize, gpu: usize, width: usize) -> Self {
+        Self::column(host, gpu, (width, width), 2)
+    }
+
+    /// The first `width` of every `pitch` bytes, `height` times.
+    pub fn column(host: usize, gpu: usize, (width, pitch): (usize, usize), height: usize) -> Self {
         let side = |kind| Side {
             kind,
-            pitch: width,
+            pitch,
             ..Side::default()
         };
         Self {
@@ -61,7 +67,7 @@ impl Rows {
                 ..side(MEMORY_DEVICE)
             },
             width,
-            height: 2,
+            height,
         }
     }
 }

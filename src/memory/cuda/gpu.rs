@@ -50,6 +50,18 @@ impl Gpu {
         Ok(device)
     }
 
+    /// Memory that `cuMemMap` has mapped, as NCCL's own is, belongs to no context.
+    pub fn context_for(address: usize) -> Result<CopyContext> {
+        let (driver, mut owner) = (Driver::get()?, Handle::default());
+        let (result, what) = ((&raw mut owner).cast(), driver::POINTER_CONTEXT);
+        // SAFETY: the result goes to a local of the type that the driver expects.
+        let known = unsafe { (driver.cuPointerGetAttribute)(result, what, address as u64) } == 0;
+        Ok(match known && owner == Handle::default() {
+            true => CopyContext::Private,
+            false => CopyContext::Shared,
+        })
+    }
+
     /// The device of this thread's context.
     pub fn current() -> Result<c_int> {
         let (driver, mut device) = (Driver::get()?, 0);

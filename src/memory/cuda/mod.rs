@@ -8,6 +8,7 @@ mod gpu;
 mod pool;
 mod queue;
 
+use std::ffi::c_int;
 use std::ops::Range;
 use std::slice;
 use std::time::Duration;
@@ -74,8 +75,24 @@ impl Copier {
     }
 }
 
+/// The GPU that holds some memory, and the best context that can see it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Home(c_int, CopyContext);
+
+impl Home {
+    /// That of the memory at `gpu_address`.
+    pub fn of(gpu_address: usize) -> Result<Self> {
+        Ok(Self(
+            Gpu::holding(gpu_address)?,
+            Gpu::context_for(gpu_address)?,
+        ))
+    }
+}
+
 /// One pinned buffer, and copies that return when they are complete.
 pub struct Staging {
+    /// The memory that it serves.
+    pub home: Home,
     gpu: &'static Gpu,
     queue: Queue,
     buffer: usize,
@@ -85,12 +102,13 @@ impl Staging {
     /// The most bytes in one copy.
     pub const CAPACITY: usize = 1 << 20;
 
-    /// For the GPU that holds `gpu_address`. It takes over the buffer of a dropped one if it can.
-    pub fn new(gpu_address: usize) -> Result<Self> {
-        let gpu = Gpu::get(Gpu::holding(gpu_address)?, CopyContext::Shared)?;
+    /// It takes over the buffer of a dropped one if it can.
+    pub fn new(home: Home) -> Result<Self> {
+        let gpu = Gpu::get(home.0, home.1).or_else(|_| Gpu::get(home.0, CopyContext::Shared))?;
         let spare = lock(&gpu.spare_buffers).pop();
         let buffer = spare.map_or_else(|| gpu.pin(Self::CAPACITY), Ok)?;
         Ok(Self {
+            home,
             gpu,
             queue: Queue::new(gpu, gpu.streams()[0]),
             buffer,
@@ -115,14 +133,20 @@ impl Staging {
         Ok(&self.buffer()[..len])
     }
 
-    /// Copies the first `len` bytes of the buffer to the GPU.
+    /// Copies the first `len` bytes of the buffer to the GPU, where a kernel may be reading them
+    /// if they are `polled`.
     ///
     /// # Safety
     /// As for [`Self::read`].
-    pub unsafe fn write(&mut self, gpu_address: usize, len: usize) -> Result<()> {
+    pub unsafe fn write(&mut self, gpu_address: usize, len: usize, polled: bool) -> Result<()> {
         assert!(len <= Self::CAPACITY);
         // SAFETY: the buffer is large enough, and the caller vouches for the other range.
-        unsafe { self.queue.upload(self.buffer, gpu_address, len) }?;
+        unsafe {
+            match polled {
+                true => self.queue.upload_lines(self.buffer, gpu_address, len),
+                false => self.queue.upload(self.buffer, gpu_address, len),
+            }
+        }?;
         self.queue.drain()
     }
 }
@@ -140,8 +164,8 @@ pub fn stuck(time: Duration) -> String {
     format!(
         "a copy to or from the GPU has not run for {} s, probably because the driver makes it wait \
          for a kernel that waits for it; set CUDA_MODULE_LOADING=EAGER, leave \
-         CUDA_DEVICE_MAX_CONNECTIONS at 8 or more, and let GIN have its private context \
-         (RUSTNET_GIN_CONTEXT)",
+         CUDA_DEVICE_MAX_CONNECTIONS at 8 or more, and allow a private context: leave \
+         RUSTNET_GIN_CONTEXT and NCCL_CUMEM_ENABLE unset",
         time.as_secs()
     )
 }

@@ -9,6 +9,7 @@ use super::driver::{self, Handle, Rows, call};
 use super::gpu::Gpu;
 use super::lock;
 use super::pool::Block;
+use crate::memory::LINE;
 use crate::{Error, ErrorKind, Result};
 
 /// How long a caller that must wait for a copy does so.
@@ -118,6 +119,33 @@ impl Queue {
                 ),
             }
         })
+    }
+
+    /// Like [`Self::upload`], for a kernel that takes each line once it sees the line's last word.
+    /// A copy writes in any order, so those words have a copy of their own behind the rest.
+    ///
+    /// # Safety
+    /// As for [`Self::upload`].
+    pub unsafe fn upload_lines(&mut self, pinned: usize, gpu: usize, len: usize) -> Result<Ticket> {
+        let (driver, stream) = (self.gpu.driver, self.stream);
+        let head = (gpu.next_multiple_of(LINE) - gpu).min(len);
+        let lines = (len - head) / LINE;
+        let tail = head + lines * LINE;
+        // SAFETY: all copies lie within the caller's ranges.
+        unsafe {
+            for (at, width) in [(head, LINE - 8), (head + LINE - 8, 8)] {
+                let column = Rows::column(pinned + at, gpu + at, (width, LINE), lines);
+                match lines {
+                    1 => self.upload(pinned + at, gpu + at, width),
+                    _ => self.start(width * lines, || {
+                        call!(driver, cuMemcpy2DAsync_v2(&column, stream))
+                    }),
+                }?;
+            }
+            // Only LL has parts of lines, and each of its words holds its own flag.
+            self.upload(pinned, gpu, head)?;
+            self.upload(pinned + tail, gpu + tail, len - tail)
+        }
     }
 
     fn start(&mut self, len: usize, copy: impl FnOnce() -> Result<()>) -> Result<Ticket> {

@@ -226,7 +226,6 @@ impl Victim {
             buffer: choices.near(self.buffers.wrapping_sub(back as u32)),
             capacity: choices.near(LONGEST),
             on_gpu: memory > 5,
-            direct_only: memory > 6,
             address: u64::from(choices.number()).wrapping_sub(1),
             key_count: (choices.near(self.rails.len() as u32) as usize).min(MAX_RAILS) as u8,
             keys: [0; MAX_RAILS],

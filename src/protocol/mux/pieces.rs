@@ -53,16 +53,6 @@ impl Mux {
         }
     }
 
-    /// Says whether the session is on TCP only until it has rails.
-    pub fn expect_rails(&mut self, expected: bool) {
-        self.common.bulk.expects_rails = expected;
-    }
-
-    /// Whether a message cannot go on without rails.
-    pub fn is_stranded(&self) -> bool {
-        !self.common.bulk.stranded.is_empty()
-    }
-
     /// The local device of each one-sided rail of the latest epoch.
     pub fn rail_devices(&self) -> &[usize] {
         &self.common.bulk.devices
@@ -189,7 +179,14 @@ impl Mux {
             };
             let len = cut.first(&piece);
             let whole = len == source.len;
-            let index = if whole { 0 } else { self.common.bulk.next_rail };
+            // The first rail is the quickest, as only its writes need no notice after them.
+            let is_busy =
+                len > self.common.bulk.max_eager() && rails.iter().any(|rail| rail.open > 0);
+            let index = if whole && !is_busy {
+                0
+            } else {
+                self.common.bulk.next_rail
+            };
             let rail = &mut rails[index];
             let (Some(local), Some(link)) =
                 (source.registration(rail.device), rail.link.one_sided())
@@ -204,23 +201,28 @@ impl Mux {
                 remote_key: target.keys[index],
                 len,
             };
+            let queue = link.steer(comm);
             // SAFETY: the send is not done before this completes, and if it is abandoned the
             // links are dropped.
             if !unsafe { link.post(&operation) }? {
                 break;
             }
-            if index > 0 {
+            let labelled = whole && index == 0 && piece.label().is_some_and(|it| link.label(it));
+            let in_stream = index == 0 && queue == 0;
+            if !labelled && !in_stream {
                 link.settle();
             }
-            let labelled = whole && piece.label().is_some_and(|label| link.label(label));
-            rail.writes.push_back((comm, number));
+            if rail.writes.len() <= queue {
+                rail.writes.resize_with(queue + 1, Default::default);
+            }
+            rail.writes[queue].0.push_back((comm, number));
+            rail.open += 1;
             sender.advance(number, len, 1);
             self.common.totals.wire_bytes_sent += len as u64;
-            if whole {
+            if labelled || (whole && in_stream) {
                 sender.notice_early(number, labelled, &mut self.common);
-            } else {
-                self.common.bulk.next_rail = (index + 1) % count;
             }
+            self.common.bulk.next_rail = if index + 1 < count { index + 1 } else { 0 };
             if len == piece.len.get() as usize {
                 self.common.bulk.direct.pop_front();
             }
@@ -230,21 +232,28 @@ impl Mux {
 
     /// Finishes the sends whose writes have completed. Returns whether any write is still open.
     pub fn reap_writes(&mut self, rails: &mut [Rail]) -> Result<bool> {
-        for rail in rails.iter_mut().filter(|rail| !rail.writes.is_empty()) {
+        for rail in rails.iter_mut().filter(|rail| rail.open > 0) {
             let Some(link) = rail.link.one_sided() else {
                 continue;
             };
-            let completed = link.completed()?;
-            while rail.completed < completed
-                && let Some((comm, number)) = rail.writes.pop_front()
-            {
-                rail.completed += 1;
-                if let Some(sender) = sender(&mut self.comms, comm) {
-                    sender.write_completed(number, &mut self.common);
-                    self.comms.get(comm)?.wake();
+            let in_stream = link.completed()?;
+            let queues = rail.writes.iter_mut().enumerate();
+            for (queue, (writes, seen)) in queues.filter(|it| !it.1.0.is_empty()) {
+                let completed = match queue {
+                    0 => in_stream,
+                    _ => link.completed_aside(queue),
+                };
+                while *seen < completed
+                    && let Some((comm, number)) = writes.pop_front()
+                {
+                    (*seen, rail.open) = (*seen + 1, rail.open - 1);
+                    if let Some(sender) = sender(&mut self.comms, comm) {
+                        sender.write_completed(number, &mut self.common);
+                        self.comms.get(comm)?.wake();
+                    }
                 }
             }
         }
-        Ok(rails.iter().any(|rail| !rail.writes.is_empty()))
+        Ok(rails.iter().any(|rail| rail.open > 0))
     }
 }

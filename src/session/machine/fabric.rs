@@ -89,7 +89,6 @@ impl Fabric {
             fall_back(&why, cx);
             return Ok(None);
         };
-        cx.mux.expect_rails(true);
         Ok(Some(Self {
             name,
             preferred: pairs::preferred(ours, &theirs),
@@ -176,11 +175,6 @@ impl Fabric {
 
     pub fn tick(&mut self, cx: &mut Cx<'_>) -> Result<()> {
         let (now, round) = (cx.now, self.round);
-        if self.score == 0 && cx.mux.is_stranded() {
-            let why = "TCP cannot fill GPU memory under LL or LL128 without risking a wrong sum; \
-                       repair the path, or set NCCL_PROTO=Simple or NCCL_NET_GDR_LEVEL=LOC";
-            self.check_deadline(why, cx)?;
-        }
         let mut connecting = false;
         let joining = matches!(self.stage, Stage::Answering | Stage::Proving { .. });
         for Candidate { dial, .. } in self.links.iter_mut().filter(|_| joining) {
@@ -378,7 +372,6 @@ impl Fabric {
             }
         }
         cx.shared.held = places.is_empty() && (cx.shared.held || self.score > 0);
-        cx.mux.expect_rails(places.is_empty());
         self.score = self.score(&places);
         let take = |at: usize| std::mem::replace(&mut self.links[at].dial, Dial::new(cx.now));
         let taken = places.into_iter().map(take).collect();

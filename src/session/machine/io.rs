@@ -43,6 +43,8 @@ pub struct Demand {
     pub lanes_wanted: usize,
     /// A bit for the number of each outgoing lane. Surplus ones leave by themselves.
     pub lanes_open: u128,
+    /// The TCP connection beside the fabric links has failed.
+    pub socket_lost: bool,
     /// The context is gone, so no comm will be opened.
     pub finalized: bool,
 }
@@ -86,6 +88,8 @@ pub enum Action {
         number: u8,
         outgoing: bool,
     },
+    /// Make it the TCP connection beside the fabric links.
+    ReplaceSocket(LinkId),
     /// Ask the kernel about each link and, if `true`, the fabric about its devices.
     Sample(bool),
     Log(Level, String),

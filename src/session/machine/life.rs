@@ -11,6 +11,7 @@ use super::note::{About, MAX_LISTED, Note};
 use super::paths::{Paths, SWALLOWS};
 use super::route::Route;
 use super::search::{Reason, Search};
+use super::socket;
 use super::timers::*;
 use crate::events::Event as Report;
 use crate::protocol::bulk::Way;
@@ -41,6 +42,8 @@ type Outage = (Instant, Error);
 /// One set of links.
 pub struct Epoch {
     on_fabric: bool,
+    /// For a new TCP connection beside the fabric links.
+    socket: Dial,
     lanes: Lanes,
     lane_routes: Vec<Route>,
     /// It has gone silent once, which is counted against its path.
@@ -132,6 +135,10 @@ impl Life {
             if let Some(fabric) = &mut self.fabric {
                 fabric.tick(cx)?;
             }
+            match self.paths.current.filter(|_| demand.socket_lost) {
+                Some(route) => socket::tick(&mut epoch.socket, route, cx),
+                None => epoch.socket.close(Duration::ZERO, cx),
+            }
             if !epoch.on_fabric && !cx.shared.held && cx.mux.is_resumed() {
                 let (routes, small) = (&epoch.lane_routes, self.health.small_packets);
                 epoch.lanes.tick(demand, routes, small, cx);
@@ -214,6 +221,7 @@ impl Life {
         let outage = self.silence(cx).or(why.map(|why| (cx.now, why)));
         if let Some(epoch) = self.epoch() {
             epoch.lanes.close(cx);
+            epoch.socket.close(Duration::ZERO, cx);
             cx.act(Action::DropLinks);
             cx.observed.transport = "";
         }
@@ -273,8 +281,14 @@ impl Life {
             fabric.update(id, &step, &reading, cx);
         }
         let Some(at) = self.paths.all.iter().position(|path| path.dial.is(id)) else {
-            if let Some(epoch) = self.epoch() {
-                epoch.lanes.update(id, step, reading, cx);
+            match self.epoch() {
+                Some(epoch) if epoch.socket.is(id) => {
+                    if let Err(why) = socket::update(&mut epoch.socket, step, reading, cx) {
+                        self.lost(why, cx);
+                    }
+                }
+                Some(epoch) => epoch.lanes.update(id, step, reading, cx),
+                None => {}
             }
             return Ok(());
         };
@@ -339,10 +353,14 @@ impl Life {
         let mut reply = Reply::new(Verdict::Welcome);
         if ask.purpose == Purpose::Lane {
             cx.act(Action::Reply(id, reply));
-            cx.act(Action::AddLane {
-                link: id,
-                number: ask.lane,
-                outgoing: false,
+            cx.act(match self.epoch().is_some_and(|epoch| epoch.on_fabric) {
+                true if cx.config.initiator => Action::Close(id),
+                true => Action::ReplaceSocket(id),
+                false => Action::AddLane {
+                    link: id,
+                    number: ask.lane,
+                    outgoing: false,
+                },
             });
             return Ok(());
         }
@@ -413,6 +431,7 @@ impl Life {
         }
         self.state = State::Up(Epoch {
             on_fabric,
+            socket: Dial::new(cx.now),
             lanes: Lanes::default(),
             lane_routes: self.paths.lane_routes(),
             struck: false,
@@ -564,7 +583,10 @@ impl Life {
             } else if cx.now >= epoch.pinged.1 + limit {
                 Note::Ping.send(cx.mux);
             }
-            if let Some(status) = fabric.iter().find(|status| status.silent_for >= limit) {
+            if let Some(status) = fabric
+                .iter()
+                .find(|it| it.silent_for >= limit.max(it.timeout))
+            {
                 self.lost(Error::remote(format!("{} went silent", status.route)), cx);
             }
             return;

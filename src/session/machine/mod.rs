@@ -14,6 +14,7 @@ mod pairs;
 mod paths;
 mod route;
 mod search;
+mod socket;
 mod timers;
 
 use std::time::Instant;

@@ -271,6 +271,7 @@ impl Link for TcpLink {
         };
         LinkStatus {
             route: String::new(),
+            timeout: Duration::ZERO,
             backlog,
             silent_for,
             round_trip: Some(Duration::from_micros(info.tcpi_rtt.into())),

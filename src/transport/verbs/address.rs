@@ -5,14 +5,15 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::config::Config;
 use super::gid::{self, Gid, MAX_OFFERED};
+use super::ring::MAX_SIDES;
 use super::sys;
 use crate::{Error, Result};
 
 /// Changes whenever [`Endpoint`] or the ring's records do.
-pub const FORMAT: u8 = 2;
+pub const FORMAT: u8 = 3;
 
 /// One end of a link.
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Endpoint {
     pub format: u8,
@@ -22,12 +23,16 @@ pub struct Endpoint {
     /// How many reads and additions it can serve at once.
     pub read_depth: u8,
     pub lid: U16,
-    pub queue_pair: U32,
+    /// The first carries the ring, and the others are side queues.
+    pub pair_count: u8,
+    pub pairs: [U32; 1 + MAX_SIDES],
     pub first_packet: U32,
     pub ring_key: U32,
     pub ring_address: U64,
     /// Keys the check words of the records in its ring.
     pub ring_seed: U64,
+    /// The vendor and the options of its enhanced connection establishment, or zeros.
+    pub ece: [U32; 2],
     pub gid_count: u8,
     pub gids: [Gid; MAX_OFFERED],
 }
@@ -38,7 +43,8 @@ impl Endpoint {
             end.format == FORMAT
                 && (sys::IBV_MTU_256..=sys::IBV_MTU_4096).contains(&end.mtu.into())
                 && (1..=MAX_OFFERED).contains(&end.gid_count.into())
-                && (end.queue_pair.get() | end.first_packet.get()) < 1 << 24
+                && (1..=1 + MAX_SIDES).contains(&end.pair_count.into())
+                && (end.pairs.iter().chain([&end.first_packet])).all(|it| it.get() < 1 << 24)
                 && end.ring_address.get() < u64::MAX - u64::from(u32::MAX)
         };
         let end = Self::read_from_bytes(bytes).ok().filter(valid);
@@ -76,7 +82,9 @@ pub struct Source {
     pub port: u8,
     /// InfiniBand: the port wants a global header even within its subnet.
     pub needs_header: bool,
+    /// The communicator's, and the one that the user has set in its place.
     pub traffic_class: Option<u8>,
+    pub chosen_class: Option<u8>,
 }
 
 /// The way from one end to the other.
@@ -131,7 +139,7 @@ impl Path {
                 flow_label: 0,
                 sgid_index: from.index,
                 hop_limit: u8::MAX,
-                traffic_class: config.traffic_class.or(source.traffic_class).unwrap_or(0),
+                traffic_class: source.chosen_class.or(source.traffic_class).unwrap_or(0),
             };
         }
         Ok(Self {

@@ -5,15 +5,17 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use super::config::Config;
+use super::data_direct::DataDirect;
 use super::link::VerbsLink;
 use super::nic::{Nic, Port, is_infiniband};
 use super::sys::{self, Library};
 use crate::settings::Environment;
-use crate::transport::Device;
+use crate::transport::{Device, LinkOptions};
 use crate::{Error, ErrorKind, Result};
 
 /// What modules that let a NIC pin GPU memory by address put in sysfs.
-const PEER_MEMORY: [&str; 3] = [
+const PEER_MEMORY: [&str; 4] = [
+    "kernel/mm/memory_peers/amdkfd",
     "module/nvidia_peermem",
     "kernel/mm/memory_peers/nv_mem",
     "kernel/mm/memory_peers/nv_mem_nc",
@@ -36,10 +38,12 @@ pub struct Survey {
     pub found: Vec<Found>,
     /// Each device or port that is not used, and why.
     pub unused: Vec<(String, String)>,
+    /// Those of them that NCCL's built-in IB counts all the same.
+    pub counted: Vec<String>,
 }
 
 /// The devices that the kernel shows, whether or not libibverbs can drive them.
-fn in_sysfs(sysfs: &Path) -> Vec<String> {
+pub fn in_sysfs(sysfs: &Path) -> Vec<String> {
     let entries = fs::read_dir(sysfs.join("class/infiniband"));
     let entries = entries.into_iter().flatten().flatten();
     let mut names: Vec<_> = entries
@@ -99,7 +103,13 @@ impl DeviceList {
                 )),
             };
             match nic {
-                Ok(nic) => self.add_ports(&Arc::new(nic), config, &mut survey),
+                Ok(mut nic) => {
+                    if config.data_direct && nic.takes_dmabuf() {
+                        // SAFETY: the context is open.
+                        nic.data_direct = unsafe { DataDirect::find(nic.context, &self.sysfs) };
+                    }
+                    self.add_ports(&Arc::new(nic), config, &mut survey);
+                }
                 Err(error) => survey.unused.push((name, error.to_string())),
             }
         }
@@ -108,7 +118,7 @@ impl DeviceList {
                           and in a container pass /dev/infiniband in";
             survey.unused.push((name, reason.into()));
         }
-        survey.arrange();
+        survey.arrange(config);
         survey
     }
 
@@ -122,9 +132,13 @@ impl DeviceList {
                 survey.unused.push((name, FILTERED.into()));
                 continue;
             }
+            let is_active = port.active().is_ok();
             match self.try_port(port, config) {
                 Ok(found) => survey.found.push(found),
-                Err(error) => survey.unused.push((name, error.to_string())),
+                Err(error) => {
+                    survey.counted.extend(is_active.then(|| name.clone()));
+                    survey.unused.push((name, error.to_string()));
+                }
             }
         }
     }
@@ -132,13 +146,13 @@ impl DeviceList {
     fn try_port(&self, port: Port, config: &Arc<Config>) -> Result<Found> {
         // Making a link shows a missing GID, a bad partition or a low memlock limit now, while
         // another transport can still be chosen.
-        let address = VerbsLink::new(&port, config, None)?.describe();
+        let address = VerbsLink::new(&port, config, &LinkOptions::default())?.describe();
         let nic = &port.nic;
         let guid = match nic.limits.sys_image_guid {
             0 => nic.limits.node_guid,
             guid => guid,
         };
-        let mut device = Device::new(port.name(), u64::from_be(guid), speed(&port)?);
+        let mut device = Device::new(port.name(), u64::from_be(guid), speed(&port, config)?);
         device.port = port.number.into();
         device.link_layer = match is_infiniband(&port.active()?) {
             true => "InfiniBand",
@@ -185,27 +199,44 @@ impl Survey {
         let survey = match list {
             Ok(list) => list.survey(&config, names),
             Err(error) => Self {
-                found: Vec::new(),
                 unused: (names.into_iter().map(|name| (name, error.to_string()))).collect(),
+                ..Self::default()
             },
         };
         Ok(Some((config, survey)))
     }
 
-    fn arrange(&mut self) {
-        self.found.sort_by_cached_key(|Found { device, .. }| {
-            let function = device.pci_path.as_deref().and_then(Path::file_name);
-            let name = (device.name.len(), device.name.clone());
-            (function.is_none(), function.map(ToOwned::to_owned), name)
-        });
-        // The functions of one card share a guid and all call their port 1. Left so, NCCL would
-        // count their bandwidth once.
+    fn arrange(&mut self, config: &Config) {
+        if config.pci_order {
+            self.found.sort_by_cached_key(|Found { device, .. }| {
+                let function = device.pci_path.as_deref().and_then(Path::file_name);
+                let name = (device.name.len(), device.name.clone());
+                (function.is_none(), function.map(ToOwned::to_owned), name)
+            });
+        }
+        // NCCL tells a card by its path, and counts the bandwidth of equal ports once. Yet each
+        // function of a card has a path of its own, and calls its port 1.
         for index in 0..self.found.len() {
             let (earlier, rest) = self.found.split_at_mut(index);
-            let device = &mut rest[0].device;
-            let same_card = earlier.iter().filter(|e| e.device.guid == device.guid);
-            let next_free = same_card.map(|e| e.device.port + 1).max();
-            device.port = device.port.max(next_free.unwrap_or(0));
+            let Found { device, port, .. } = &mut rest[0];
+            let Some(path) = &mut device.pci_path else {
+                continue;
+            };
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            let card = match config.merge_virtual_functions {
+                true => name.rsplit_once(':').map(|(bus, _)| format!("{bus}:00.0")),
+                false => name.rsplit_once('.').map(|(slot, _)| format!("{slot}.0")),
+            };
+            card.inspect(|card| path.set_file_name(card));
+            if let Some(direct) = &port.nic.data_direct {
+                // As NCCL names it. Its notices and its data take different ways to the GPU.
+                (device.name, device.force_flush) = (format!("{}_dma", device.name), true);
+                path.clone_from(&direct.pci_path);
+            }
+            let same_card = earlier
+                .iter()
+                .filter(|it| it.device.pci_path == device.pci_path);
+            device.port += same_card.count() as i32;
         }
     }
 
@@ -233,8 +264,16 @@ fn pci_function(directory: &Path) -> io::Result<PathBuf> {
     function.ok_or(io::ErrorKind::NotFound.into())
 }
 
-/// In Mbit/s. sysfs comes first, as it knows rates that are newer than our headers.
-fn speed(port: &Port) -> Result<u32> {
+/// In Mbit/s. Only the newest query knows a bond's, and sysfs knows rates newer than our headers.
+fn speed(port: &Port, config: &Config) -> Result<u32> {
+    let mut hundreds = 0;
+    if let Some(query) = port.nic.library.ibv_query_port_speed.filter(|_| config.query_speed)
+        // SAFETY: the context is open and `hundreds` is writable.
+        && unsafe { query(port.nic.context, port.number.into(), &mut hundreds) } == 0
+        && let Ok(speed @ 1..) = u32::try_from(hundreds.saturating_mul(100))
+    {
+        return Ok(speed);
+    }
     let rate = fs::read_to_string(port.directory().join("rate")).unwrap_or_default();
     let gigabits = rate.split_whitespace().next().map(str::parse::<f64>);
     if let Some(Ok(gigabits @ 1.0..)) = gigabits {

@@ -1,4 +1,5 @@
-//! A link: one queue pair that carries a ring each way, and the caller's one-sided operations.
+//! A link: one queue pair that carries a ring each way and the caller's one-sided operations, and
+//! for a session, further ones for its comms' writes.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
@@ -6,35 +7,68 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use zerocopy::IntoBytes;
+use zerocopy::{FromZeros, IntoBytes};
 
 use super::address::{Endpoint, FORMAT, Path, Source};
 use super::config::Config;
 use super::memory::Region;
 use super::nic::{Port, is_infiniband};
-use super::queue_pair::{QueuePair, RECEIVE_BATCH, RECEIVE_DEPTH, RECEIVE_ID};
+use super::queue_pair::{
+    Completions, INLINE_LENGTHS, INLINE_RECORDS, QueuePair, RECEIVE, RECEIVE_BATCH, RECEIVE_DEPTH,
+};
 use super::ring::{self, Ring, Transfer};
 use super::send_queue::{Purpose, SendQueue, Work};
+use super::steering::Steering;
 use super::{gid, sys};
-use crate::transport::{Action, Link, LinkStatus, Memory, OneSided, Operation};
+use crate::transport::{Action, Link, LinkOptions, LinkStatus, Memory, OneSided, Operation};
 use crate::{Error, ErrorKind, Result};
 
 /// Reads and additions in flight on one link.
 const READ_DEPTH: i32 = 16;
 /// Completions taken in one call.
 const POLL_BATCH: usize = 16;
-/// Tells the immediate of a labelled write from that of a gated record.
-const LABELLED: u32 = 1 << 31;
-/// Switches route only plain writes adaptively, which is worth a separate notice above this size.
-const ADAPTIVE_THRESHOLD: usize = 8 << 10;
+/// Set in the immediate of a write that follows a labelled one and holds its length.
+const LENGTH_APART: u32 = 1 << 31;
+/// The queue pair that carries the ring.
+const MAIN: usize = 0;
+/// What one queue pair is allowed on top, while the link's others show that the path is only
+/// congested. By default the NIC has sent it again twice by then.
+const CONGESTION: Duration = Duration::from_secs(9);
+
+/// For how long a count of completed requests has stood still with more due. It is timed from look
+/// to look, so that the data path reads no clock.
+#[derive(Default)]
+struct Silence(Option<(u64, Instant)>);
+
+impl Silence {
+    fn measure(&mut self, is_busy: bool, completed: u64, now: Instant) -> Duration {
+        let since = self
+            .0
+            .filter(|stuck| stuck.0 == completed)
+            .map_or(now, |stuck| stuck.1);
+        self.0 = is_busy.then_some((completed, since));
+        now - since
+    }
+}
+
+struct Queue {
+    pair: QueuePair,
+    send: SendQueue,
+    /// Labelled writes: ours, and the peer's whose completion has been seen.
+    labels_sent: u32,
+    labels_seen: u32,
+    /// Receive requests that are used up and not replaced.
+    used: usize,
+    silence: Silence,
+}
 
 pub struct VerbsLink {
-    // Dropped in this order: the queue pair must be gone before the memory it reaches.
-    pair: QueuePair,
+    // Dropped in this order: the queue pairs must be gone before the memory they reach.
+    queues: Vec<Queue>,
+    completions: Completions,
     region: Arc<Region>,
     ring: Ring,
-    queue: SendQueue,
-    completions: [sys::ibv_wc; POLL_BATCH],
+    polled: [sys::ibv_wc; POLL_BATCH],
     config: Arc<Config>,
     source: Source,
     ours: Endpoint,
@@ -43,41 +77,68 @@ pub struct VerbsLink {
     route: String,
     /// Why the link cannot be used: it is not connected yet, or has failed.
     broken: Option<Error>,
+    steering: Steering,
+    /// The queue for the next operation, and that of the last.
+    next: usize,
+    last: usize,
+    /// A bit for each queue with work that the NIC has not been given.
+    unrung: u64,
+    /// Operations on the main queue, and how many of them the caller knows to be complete.
     operations: u64,
-    /// How many of them the caller knows to be complete.
     told: u64,
+    /// Writes on side queues that have not completed.
+    open_aside: u64,
     credits: u64,
     /// While fewer operations than this are complete, the next record must be gated.
     gate_until: u64,
     /// Gated records whose completion has been seen.
     gates: u64,
-    /// Receive requests used up, by gated records and labelled writes.
-    receives: usize,
-    /// The peer's labelled writes that have not been handed out.
-    arrivals: VecDeque<(u32, usize)>,
+    /// The queue, label and length of the peer's labelled writes that have not been handed out.
+    arrivals: VecDeque<(usize, u32, usize)>,
+    /// The longest write that carries its label itself.
     longest_labelled: usize,
-    /// Since when the count of completed requests has had this value with more due.
-    stuck: Option<(u64, Instant)>,
+    silence: Silence,
 }
 
 impl VerbsLink {
-    pub fn new(port: &Port, config: &Arc<Config>, traffic_class: Option<u8>) -> Result<Self> {
+    pub fn new(port: &Port, config: &Arc<Config>, options: &LinkOptions) -> Result<Self> {
         let nic = &port.nic;
         let attributes = port.active()?;
         let gids = gid::offer(port, &attributes, config)?;
         let random = RandomState::new();
         let seed = random.hash_one("ring");
-        let ring = Ring::new(seed)?;
+        let steering = Steering::new(config.queue_pairs);
+        let sides = options.peer.map_or(0, |_| steering.sides_wanted());
+        let ring = Ring::new(seed, sides)?;
         let memory = Memory {
             address: ring.address(),
-            len: ring::SIZE,
+            len: ring.size,
             on_gpu: false,
             dmabuf: None,
             // A record must push earlier, relaxed writes ahead of it across PCIe.
             strict_order: true,
         };
         let region = Region::get(nic, &memory, false)?;
-        let pair = QueuePair::new(port, config)?;
+        let completions = Completions::new(nic, 1 + sides)?;
+        let partition = config
+            .pkey
+            .map_or(Ok(config.pkey_index), |key| port.find_partition(key))?;
+        let queue = |id| {
+            let inline = if id == MAIN {
+                INLINE_RECORDS
+            } else {
+                INLINE_LENGTHS
+            };
+            Ok(Queue {
+                pair: QueuePair::new(port, &completions, inline, partition)?,
+                send: SendQueue::new(id as u64),
+                labels_sent: 0,
+                labels_seen: 0,
+                used: 0,
+                silence: Silence::default(),
+            })
+        };
+        let queues = (0..=sides).map(queue).collect::<Result<Vec<_>>>()?;
         let read_depth = (nic.limits.max_qp_rd_atom).min(nic.limits.max_qp_init_rd_atom);
         let mut ours = Endpoint {
             format: FORMAT,
@@ -85,12 +146,19 @@ impl VerbsLink {
             has_atomics: nic.has_atomics().into(),
             read_depth: read_depth.clamp(0, READ_DEPTH) as u8,
             lid: attributes.lid.into(),
-            queue_pair: pair.number().into(),
+            pair_count: queues.len() as u8,
+            pairs: std::array::from_fn(|at| queues.get(at).map_or(0, |it| it.pair.number()).into()),
             // Random, so that late packets for an earlier queue pair of this number are refused.
             first_packet: (random.hash_one("packet") as u32 >> 8).into(),
             ring_key: region.remote_key.into(),
             ring_address: (ring.address() as u64).into(),
             ring_seed: seed.into(),
+            ece: if config.ece {
+                queues[MAIN].pair.ece()
+            } else {
+                [0; 2]
+            }
+            .map(Into::into),
             gid_count: gids.len() as u8,
             gids: Default::default(),
         };
@@ -99,36 +167,42 @@ impl VerbsLink {
             port: port.number,
             needs_header: is_infiniband(&attributes)
                 && u32::from(attributes.flags) & sys::IB_UVERBS_QPF_GRH_REQUIRED != 0,
-            traffic_class,
+            traffic_class: options.traffic_class,
+            chosen_class: (config.gin_traffic_class.filter(|_| options.peer.is_none()))
+                .or(config.traffic_class),
         };
         Ok(Self {
-            pair,
+            queues,
+            completions,
             region,
             ring,
-            queue: SendQueue::new(),
-            completions: Default::default(),
+            polled: Default::default(),
             config: Arc::clone(config),
             source,
             ours,
-            theirs: Endpoint::default(),
+            theirs: Endpoint::new_zeroed(),
             device: port.name(),
             route: format!("{} {}", port.name(), ours.describe()),
             broken: Some(Error::new(ErrorKind::Internal, "the link is not connected")),
+            steering,
+            next: MAIN,
+            last: MAIN,
+            unrung: 0,
             operations: 0,
+            open_aside: 0,
             told: 0,
             credits: 0,
             gate_until: 0,
             gates: 0,
-            receives: 0,
-            arrivals: VecDeque::with_capacity(ring::MAX_LABELS),
+            arrivals: VecDeque::with_capacity(sides.min(1) * RECEIVE_DEPTH),
             longest_labelled: match config
                 .adaptive_routing
                 .unwrap_or(is_infiniband(&attributes))
             {
-                true => ADAPTIVE_THRESHOLD,
+                true => config.adaptive_threshold,
                 false => usize::MAX,
             },
-            stuck: None,
+            silence: Silence::default(),
         })
     }
 
@@ -158,15 +232,20 @@ impl VerbsLink {
     fn push(&mut self, purpose: Purpose, opcode: sys::ibv_wr_opcode, transfer: Transfer) {
         let work = self.work(purpose, opcode, transfer);
         // SAFETY: the ring is registered, and outlives the queue pair.
-        unsafe { self.queue.push(work) };
+        unsafe { self.queues[MAIN].send.push(work) };
+        self.unrung |= 1 << MAIN;
+    }
+
+    fn main(&self) -> &SendQueue {
+        &self.queues[MAIN].send
     }
 
     /// Queues records for as much of `parts`, from byte `taken` on, as has room.
     fn push_records(&mut self, parts: &[IoSlice<'_>], mut taken: usize, total: usize) -> usize {
-        while taken < total && self.queue.has_room() {
+        while taken < total && self.main().has_room() {
             // Only a receive completion proves to the peer that earlier writes have landed.
-            let gated = self.queue.completed.operations < self.gate_until;
-            let sent = self.queue.completed.position;
+            let gated = self.main().completed.operations < self.gate_until;
+            let sent = self.main().completed.position;
             let Some((count, transfer)) = self.ring.write(parts, taken, gated, sent) else {
                 break;
             };
@@ -183,58 +262,87 @@ impl VerbsLink {
     }
 
     fn push_credit(&mut self) {
-        if self.queue.completed.credits == self.credits && self.queue.has_room() {
+        if self.main().completed.credits == self.credits && self.main().has_room() {
             let transfer = self.ring.write_credit();
             self.push(Purpose::Credit, sys::IBV_WR_RDMA_WRITE, transfer);
             self.credits += 1;
         }
     }
 
+    #[inline]
     fn ring_doorbell(&mut self) -> Result<()> {
-        if self.queue.is_flushed() {
-            return Ok(());
+        let mut left = self.unrung;
+        while left != 0 {
+            let id = left.trailing_zeros();
+            left &= left - 1;
+            let Queue { pair, send, .. } = &mut self.queues[id as usize];
+            let rung = send.ring(pair);
+            self.unrung &= !(u64::from(send.is_flushed()) << id);
+            rung.map_err(|cause| self.call_failed(cause))?;
         }
-        let rung = self.queue.ring(&mut self.pair);
-        rung.map_err(|cause| self.call_failed(cause))
+        Ok(())
     }
 
     fn reap(&mut self) -> Result<()> {
-        loop {
-            let polled = self.pair.poll(&mut self.completions);
-            let count = polled.map_err(|cause| self.call_failed(cause))?;
+        let mut count = POLL_BATCH;
+        while count == POLL_BATCH {
+            let polled = self.completions.poll(&mut self.polled);
+            count = polled.map_err(|cause| self.call_failed(cause))?;
             for i in 0..count {
-                let sys::ibv_wc { status, wr_id, .. } = self.completions[i];
-                if status != sys::IBV_WC_SUCCESS {
-                    return Err(self.work_failed(status, self.completions[i].vendor_err));
-                }
-                match wr_id {
-                    RECEIVE_ID => self
-                        .received(self.completions[i])
-                        .map_err(|cause| self.call_failed(cause))?,
-                    _ => self.queue.complete(),
+                let sys::ibv_wc {
+                    status,
+                    wr_id,
+                    vendor_err,
+                    ..
+                } = self.polled[i];
+                match (status, (wr_id & !RECEIVE) as usize) {
+                    (sys::IBV_WC_SUCCESS, id) if wr_id & RECEIVE != 0 => self.received(id, i),
+                    (sys::IBV_WC_SUCCESS, id) => self.sent(id),
+                    // What other queue pairs have completed meanwhile still counts.
+                    _ if self.broken.is_some() => {}
+                    _ => self.work_failed(status, vendor_err),
                 }
             }
-            if count < POLL_BATCH {
-                return Ok(());
-            }
+        }
+        self.usable()
+    }
+
+    fn sent(&mut self, id: usize) {
+        let send = &mut self.queues[id].send;
+        let before = send.completed.operations;
+        send.complete();
+        if id != MAIN {
+            self.open_aside -= send.completed.operations - before;
+            self.ring.labels_completed(id - 1, send.completed.labels);
         }
     }
 
-    fn received(&mut self, completion: sys::ibv_wc) -> io::Result<()> {
+    /// Takes in the receive completion `at` in [`Self::polled`].
+    fn received(&mut self, id: usize, at: usize) {
+        if id == MAIN {
+            self.gates += 1;
+            return self.replace_receive(MAIN);
+        }
+        let (completion, queue) = (&self.polled[at], &mut self.queues[id]);
         // SAFETY: both members of the union are 32-bit integers.
         let immediate = u32::from_be(unsafe { completion.__bindgen_anon_1.imm_data });
-        if immediate & LABELLED == 0 {
-            self.gates += 1;
-        } else if self.arrivals.len() < ring::MAX_LABELS {
-            (self.arrivals).push_back((immediate & !LABELLED, completion.byte_len as usize));
-        } else {
-            return Err(io::Error::other("the peer wrote past its credit"));
+        let len = match immediate & LENGTH_APART {
+            0 => completion.byte_len as usize,
+            _ => self.ring.read_length(id - 1, queue.labels_seen),
+        };
+        queue.labels_seen = queue.labels_seen.wrapping_add(1);
+        self.arrivals
+            .push_back((id, immediate & !LENGTH_APART, len));
+    }
+
+    fn replace_receive(&mut self, id: usize) {
+        let queue = &mut self.queues[id];
+        queue.used = (queue.used + 1) % RECEIVE_BATCH;
+        if queue.used == 0
+            && let Err(cause) = queue.pair.post_receives(id as u64)
+        {
+            self.call_failed(cause);
         }
-        self.receives += 1;
-        if self.receives.is_multiple_of(RECEIVE_BATCH) {
-            self.pair.post_receives()?;
-        }
-        Ok(())
     }
 
     /// Starts what waits, takes in completions, and starts what those made room for.
@@ -252,7 +360,7 @@ impl VerbsLink {
     }
 
     #[cold]
-    fn work_failed(&mut self, status: sys::ibv_wc_status, vendor_code: u32) -> Error {
+    fn work_failed(&mut self, status: sys::ibv_wc_status, vendor_code: u32) {
         let advice = match status {
             sys::IBV_WC_RETRY_EXC_ERR => self.when_silent(),
             sys::IBV_WC_WR_FLUSH_ERR => "the port went down, or the queue pair was broken",
@@ -265,9 +373,9 @@ impl VerbsLink {
         let error = Error::remote(format_args!(
             "RDMA from {} failed: {} (status {status}, vendor code {vendor_code:#x}); {advice}",
             self.route,
-            self.pair.status_text(status)
+            self.completions.status_text(status)
         ));
-        self.broken.insert(error).clone()
+        self.broken = Some(error);
     }
 
     fn when_silent(&self) -> &'static str {
@@ -288,15 +396,38 @@ impl Link for VerbsLink {
 
     fn connect(&mut self, peer: &[u8]) -> Result<()> {
         self.theirs = Endpoint::parse(peer)?;
-        let path = Path::new(&self.ours, &self.theirs, self.source, &self.config)
-            .map_err(|error| error.context(&self.device))?;
-        self.route = format!("{} {}", self.device, path.route);
+        let path = |chosen_class| {
+            let source = Source {
+                chosen_class,
+                ..self.source
+            };
+            Path::new(&self.ours, &self.theirs, source, &self.config)
+                .map_err(|error| error.context(&self.device))
+        };
+        let control_class = self
+            .config
+            .control_traffic_class
+            .filter(|_| self.queues.len() > 1);
+        let paths = [
+            path(control_class.or(self.source.chosen_class))?,
+            path(self.source.chosen_class)?,
+        ];
+        self.route = format!("{} {}", self.device, paths[MAIN].route);
         self.ring.join(self.theirs.ring_seed.get());
-        for _ in 0..RECEIVE_DEPTH / RECEIVE_BATCH {
-            let posted = self.pair.post_receives();
-            posted.map_err(|cause| self.call_failed(cause))?;
-        }
-        let connected = (self.pair).connect(&self.ours, &self.theirs, &path, &self.config);
+        self.queues.truncate(self.theirs.pair_count.into());
+        let connected = (0..)
+            .zip(&mut self.queues)
+            .try_for_each(|(id, Queue { pair, .. })| {
+                (0..RECEIVE_DEPTH / RECEIVE_BATCH)
+                    .try_for_each(|_| pair.post_receives(id as u64))?;
+                let theirs = (&self.theirs, self.theirs.pairs[id].get());
+                pair.connect(
+                    &self.ours,
+                    theirs,
+                    &paths[usize::from(id != MAIN)],
+                    &self.config,
+                )
+            });
         connected.map_err(|cause| {
             Error::remote(format_args!(
                 "RDMA from {} cannot be set up: {cause}; {}",
@@ -317,7 +448,7 @@ impl Link for VerbsLink {
             taken = self.push_records(parts, taken, total);
         }
         self.ring_doorbell()?;
-        if !self.queue.is_flushed() {
+        if self.unrung != 0 {
             self.advance()?;
         }
         Ok(taken)
@@ -326,8 +457,8 @@ impl Link for VerbsLink {
     fn recv(&mut self, parts: &mut [IoSliceMut<'_>]) -> Result<usize> {
         let mut count = self.ring.read(parts, self.gates);
         if count == 0 {
-            let (receives, outcome) = (self.receives, self.advance());
-            if self.receives != receives {
+            let (gates, outcome) = (self.gates, self.advance());
+            if self.gates != gates {
                 count = self.ring.read(parts, self.gates);
             }
             // A failure waits until all that came before it has been handed out.
@@ -344,31 +475,41 @@ impl Link for VerbsLink {
     }
 
     fn flush(&mut self) -> Result<bool> {
-        if !self.queue.is_flushed() {
+        if self.unrung != 0 {
             self.advance()?;
         }
-        Ok(self.queue.is_flushed())
+        Ok(self.unrung == 0)
     }
 
     fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
         Some(self)
     }
 
-    /// Silence is timed from call to call, so that the data path reads no clock.
     fn status(&mut self) -> LinkStatus {
         // A failure is kept for the next call that can report it.
-        if self.broken.is_none() && self.reap().is_ok() {
+        let works = self.broken.is_none() && self.reap().is_ok();
+        let (now, mut is_busy, mut completed, mut worst) =
+            (Instant::now(), false, 0, Duration::ZERO);
+        for Queue { send, silence, .. } in &mut self.queues {
+            worst = worst.max(silence.measure(send.is_busy(), send.completed.requests, now));
+            (is_busy, completed) = (
+                is_busy || send.is_busy(),
+                completed + send.completed.requests,
+            );
+        }
+        let silence = self.silence.measure(is_busy, completed, now);
+        if works {
+            // One packet gets through a congested path, and not through a broken one.
+            if !silence.is_zero() && !self.main().is_busy() {
+                self.push_credit();
+            }
             let _ = self.ring_doorbell();
         }
-        let completed = self.queue.completed;
-        self.stuck = self.queue.is_busy().then(|| match self.stuck {
-            Some(stuck) if stuck.0 == completed.requests => stuck,
-            _ => (completed.requests, Instant::now()),
-        });
         LinkStatus {
             route: self.route.clone(),
-            backlog: (self.ring.written() - completed.position) as usize,
-            silent_for: self.stuck.map_or(Duration::ZERO, |stuck| stuck.1.elapsed()),
+            backlog: (self.ring.written() - self.main().completed.position) as usize,
+            silent_for: silence.max(worst.saturating_sub(CONGESTION)),
+            timeout: self.config.chosen_timeout(),
             ..LinkStatus::default()
         }
     }
@@ -377,9 +518,10 @@ impl Link for VerbsLink {
 impl OneSided for VerbsLink {
     unsafe fn post(&mut self, operation: &Operation<'_>) -> Result<bool> {
         self.usable()?;
-        if !self.queue.has_room() {
+        let id = std::mem::replace(&mut self.next, MAIN);
+        if !self.queues[id].send.has_room() {
             self.advance()?;
-            if !self.queue.has_room() {
+            if !self.queues[id].send.has_room() {
                 return Ok(false);
             }
         }
@@ -401,12 +543,28 @@ impl OneSided for VerbsLink {
             operand: addend,
         };
         // SAFETY: promised by the caller.
-        unsafe { self.queue.push(work) };
-        self.operations += 1;
-        if is_write {
-            self.gate_until = self.operations;
+        unsafe { self.queues[id].send.push(work) };
+        (self.last, self.unrung) = (id, self.unrung | 1 << id);
+        if id != MAIN {
+            self.open_aside += 1;
+        } else {
+            self.operations += 1;
+            if is_write {
+                self.gate_until = self.operations;
+            }
         }
         Ok(true)
+    }
+
+    fn steer(&mut self, flow: u32) -> usize {
+        if let sides @ 1.. = self.queues.len() - 1 {
+            self.next = 1 + self.steering.choose(flow, sides);
+        }
+        self.next
+    }
+
+    fn completed_aside(&self, queue: usize) -> u64 {
+        self.queues[queue].send.completed.operations
     }
 
     /// A NIC acknowledges a write on receipt, but answers a read only after the writes before it.
@@ -419,35 +577,43 @@ impl OneSided for VerbsLink {
                 Transfer { from, to, len },
             );
             // SAFETY: the ring is registered, and outlives the queue pair.
-            unsafe { self.queue.extend_last(read) };
+            unsafe { self.queues[self.last].send.extend_last(read) };
         }
     }
 
+    /// Switches route only plain writes adaptively, so a long one is followed by another that has
+    /// the label and the length.
     fn label(&mut self, label: u32) -> bool {
-        let labelled = self.ring.has_room_for_label()
-            && self
-                .queue
-                .label_last(label | LABELLED, self.longest_labelled);
-        if labelled {
-            // Later records wait for its receive completion, which covers earlier writes too.
-            self.ring.write_label();
-            self.gate_until = 0;
+        let (id, queue) = (self.last, &mut self.queues[self.last]);
+        let Some(len) = queue.send.last_len().filter(|_| id != MAIN) else {
+            return false;
+        };
+        let number = queue.labels_sent;
+        queue.labels_sent = number.wrapping_add(1);
+        if len > self.longest_labelled || !queue.send.label_last(label) {
+            let length = self.ring.write_length(id - 1, number, len);
+            let mut work = self.work(Purpose::Operation, sys::IBV_WR_RDMA_WRITE_WITH_IMM, length);
+            work.operand = (label | LENGTH_APART).into();
+            // SAFETY: the ring is registered, and outlives the queue pair.
+            unsafe { self.queues[id].send.extend_last(work) };
         }
-        labelled
+        true
     }
 
     fn arrival(&mut self) -> Option<(u32, usize)> {
-        let is_next = !self.arrivals.is_empty() && self.ring.read_label(self.gates);
-        is_next.then(|| self.arrivals.pop_front())?
+        let (id, label, len) = self.arrivals.pop_front()?;
+        self.ring.read_label(id - 1);
+        self.replace_receive(id);
+        Some((label, len))
     }
 
     fn completed(&mut self) -> Result<u64> {
         let mut outcome = Ok(());
-        if self.queue.completed.operations < self.operations {
+        if self.main().completed.operations < self.operations || self.open_aside > 0 {
             outcome = self.advance();
         }
         // A failure waits until what completed before it has been told: an add must not be in doubt.
-        let completed = self.queue.completed.operations;
+        let completed = self.main().completed.operations;
         if std::mem::replace(&mut self.told, completed) == completed {
             outcome?;
         }

@@ -5,6 +5,7 @@ use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::{fmt, io};
 
+use super::data_direct::DataDirect;
 use super::nic::Nic;
 use super::sys;
 use crate::transport::{Memory, Registration};
@@ -108,6 +109,18 @@ fn register(nic: &Nic, pages: Pages, dmabuf: Option<(i32, u64)>) -> io::Result<*
     sys::made(unsafe {
         match (dmabuf, library.ibv_reg_mr_iova2) {
             (Some((file, offset)), _) => {
+                if let Some(direct) = &nic.data_direct {
+                    let (register, extra) = (direct.register, DataDirect::ACCESS);
+                    return sys::made(register(
+                        domain,
+                        offset,
+                        len,
+                        start as u64,
+                        file,
+                        access as i32,
+                        extra,
+                    ));
+                }
                 let register = library
                     .ibv_reg_dmabuf_mr
                     .ok_or(io::ErrorKind::Unsupported)?;

@@ -1,7 +1,9 @@
 //! RDMA over InfiniBand and RoCE. It uses nothing of this crate that a vendor's could not.
 
 mod address;
+mod bypass;
 mod config;
+mod data_direct;
 mod discover;
 mod gid;
 mod link;
@@ -10,10 +12,13 @@ mod nic;
 mod queue_pair;
 mod ring;
 mod send_queue;
+mod steering;
 mod sys;
 
 use std::sync::Arc;
 
+#[doc(hidden)]
+pub use self::bypass::{gin_guard, unencrypted_gin};
 use self::config::Config;
 use self::discover::Survey;
 use self::link::VerbsLink;
@@ -51,6 +56,19 @@ impl Verbs {
         for (name, reason) in &survey.unused {
             tracing::info!("not using {name}: {reason}");
         }
+        for name in survey
+            .counted
+            .iter()
+            .filter(|_| bypass::gdaki_is_allowed(env))
+        {
+            tracing::warn!(
+                "{name} is active but cannot be used, and NCCL's own GIN, which counts it, may take \
+                 the wrong NIC; leave it out with NCCL_IB_HCA, or set NCCL_GIN_TYPE=2"
+            );
+        }
+        for (name, reason) in config::without_effect(env) {
+            tracing::info!("{name} has no effect: {reason}");
+        }
         for found in &survey.found {
             tracing::info!("{} has address {}", found.device.name, found.address);
         }
@@ -82,7 +100,7 @@ impl Transport for Verbs {
 
     fn link(&self, device: usize, options: &LinkOptions) -> Result<Box<dyn Link>> {
         let port = self.port(device)?;
-        let link = VerbsLink::new(port, &self.config, options.traffic_class);
+        let link = VerbsLink::new(port, &self.config, options);
         Ok(Box::new(link.map_err(|error| error.context(port.name()))?))
     }
 
@@ -101,10 +119,6 @@ impl Transport for Verbs {
 
     fn health(&self, device: usize) -> Health {
         self.port(device).map_or_else(Health::Fatal, Port::health)
-    }
-
-    fn links_per_device(&self) -> usize {
-        self.config.queue_pairs
     }
 }
 
@@ -130,7 +144,9 @@ pub struct PortReport {
 #[doc(hidden)]
 pub fn survey(env: &Environment) -> Result<Vec<PortReport>> {
     let disabled = is_disabled(env)?;
-    let survey = Survey::take(env)?.map(|(_, survey)| survey);
+    // The plugin then reads none of the others.
+    let defaults = Environment::default();
+    let survey = Survey::take(if disabled { &defaults } else { env })?.map(|(_, survey)| survey);
     let survey = survey.unwrap_or_default();
     let usable = survey.found.into_iter().map(|found| PortReport {
         name: found.device.name,

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{io, mem, ptr};
 
+use super::data_direct::DataDirect;
 use super::memory::Cache;
 use super::sys::{self, Library};
 use crate::transport::Health;
@@ -18,6 +19,7 @@ pub struct Nic {
     /// Its directory in sysfs.
     pub directory: PathBuf,
     pub limits: sys::ibv_device_attr,
+    pub data_direct: Option<DataDirect>,
     pub cache: Cache,
     events: Mutex<Events>,
 }
@@ -57,6 +59,7 @@ impl Nic {
                 name: sys::text((*device).name.as_ptr()),
                 directory: sys::text((*device).ibdev_path.as_ptr()).into(),
                 limits: sys::ibv_device_attr::default(),
+                data_direct: None,
                 cache: Cache::default(),
                 events: Mutex::default(),
             };
@@ -70,6 +73,11 @@ impl Nic {
                 .map_err(|cause| Error::os("its events cannot be read", cause))?;
             Ok(nic)
         }
+    }
+
+    pub fn operations(&self) -> &sys::ibv_context_ops {
+        // SAFETY: the context is open, and its table does not change.
+        unsafe { &(*self.context).ops }
     }
 
     pub fn has_atomics(&self) -> bool {
@@ -171,6 +179,22 @@ impl Port {
             _ => "the port is down; check its cable, its switch port and `rdma link`",
         };
         Err(Error::new(ErrorKind::System, cause))
+    }
+
+    /// The place of `key` in its table of partitions, as a full member or a limited one.
+    pub fn find_partition(&self, key: u16) -> Result<u16> {
+        let holds = |&index: &u16| {
+            let (query, mut entry) = (self.nic.library.ibv_query_pkey, 0);
+            // SAFETY: the context is open and `entry` is writable.
+            query.is_some_and(|query| unsafe { query(self.nic.context, self.number, index.into(), &mut entry) } == 0)
+                && (u16::from_be(entry) ^ key) & 0x7fff == 0
+        };
+        (0..self.active()?.pkey_tbl_len).find(holds).ok_or_else(|| {
+            Error::usage(format_args!(
+                "the port is not in the partition NCCL_IB_PKEY_VALUE={key:#x}; see `pkeys` in {}",
+                self.directory().display()
+            ))
+        })
     }
 
     /// Asks the driver, which may ask the firmware, only after an event or while the port is down.

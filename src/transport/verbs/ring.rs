@@ -4,6 +4,9 @@
 //! place the bytes of a write in any order, so no single byte can say that a record is whole. The
 //! check word does: it covers every word of the record and its position in the stream.
 //!
+//! The payload may start with marks, each of which says how many labelled writes had completed on
+//! one side queue. The rest of it is not handed out before those have been.
+//!
 //! This file only reads and writes memory. Each ring is a mirror: a record is built at the offset
 //! in the outbox at which it lands in the peer's inbox.
 
@@ -20,8 +23,10 @@ pub const RING: usize = 64 << 10;
 const GATED_SPAN: usize = 1 << 10;
 /// How many gated records can be unread.
 pub const MAX_GATED: usize = RING / GATED_SPAN;
-/// How many labelled writes can be unread. Headers count them modulo twice this.
-pub const MAX_LABELS: usize = 64;
+/// The most side queues of one link.
+pub const MAX_SIDES: usize = 32;
+/// Places for the lengths of one side queue's labelled writes, which they take in turn.
+pub const LENGTHS: usize = 256;
 
 const LINE: usize = 64;
 const HEADER: usize = 16;
@@ -35,8 +40,11 @@ const CREDIT_IN: usize = 2 * RING;
 const CREDIT_OUT: usize = CREDIT_IN + 2 * LINE;
 /// A line that holds nothing, for reads whose result does not matter.
 pub const SCRATCH: usize = CREDIT_OUT + LINE;
-/// Bytes of memory for one link.
-pub const SIZE: usize = SCRATCH + LINE;
+/// For each side queue, the lengths that have come in and then those that go out.
+const SIDES: usize = SCRATCH + LINE;
+const SIDE: usize = 2 * LENGTHS * size_of::<u64>();
+/// A mark holds a side queue's number and, above it, a count of its labelled writes.
+const MARK: usize = size_of::<u32>();
 
 /// Bytes to write from our memory to the peer's, as offsets into each.
 #[derive(Clone, Copy)]
@@ -54,9 +62,7 @@ struct Header {
     gated: bool,
     /// Tells most stale bytes from a record without reading further.
     lap: u8,
-    /// The labelled writes that the sender has made before this record, and has read.
-    labels: u8,
-    labels_read: u8,
+    marks: u8,
     /// The low bits of the position up to which the sender has read its own inbox.
     credit: u32,
 }
@@ -66,27 +72,23 @@ impl Header {
         (position / RING as u64 + 1) as u8 & SEVEN_BITS
     }
 
-    /// The credit is a multiple of [`LINE`], which leaves its low six bits to the field before.
     fn pack(self) -> u64 {
         let word = u64::from(self.len)
             | u64::from(self.gated) << 16
             | u64::from(self.lap) << 17
-            | u64::from(self.labels) << 24
-            | u64::from(self.labels_read) << 31
+            | u64::from(self.marks) << 24
             | u64::from(self.credit) << 32;
         word.to_le()
     }
 
     fn unpack(word: u64) -> Self {
         let word = u64::from_le(word);
-        let seven_bits = |shift: u32| (word >> shift) as u8 & SEVEN_BITS;
         Self {
             len: word as u16,
             gated: word >> 16 & 1 == 1,
-            lap: seven_bits(17),
-            labels: seven_bits(24),
-            labels_read: seven_bits(31),
-            credit: (word >> 32) as u32 & !(LINE as u32 - 1),
+            lap: (word >> 17) as u8 & SEVEN_BITS,
+            marks: (word >> 24) as u8,
+            credit: (word >> 32) as u32,
         }
     }
 
@@ -105,6 +107,7 @@ impl Header {
 /// Both directions of one end. Positions count bytes since the start of the stream.
 pub struct Ring {
     memory: *mut u8,
+    pub size: usize,
     seed: u64,
     peer_seed: u64,
     /// Where our next record goes.
@@ -118,10 +121,11 @@ pub struct Ring {
     /// The value of `read` that the peer was last told.
     told: u64,
     gated_read: u64,
-    /// Our labelled writes, those of them that the peer has read, and the peer's that we have.
-    labels: u8,
-    label_credit: u8,
-    labels_read: u8,
+    /// For each side queue, our labelled writes that have completed and the peer's that have been
+    /// handed out, and a bit if the peer has yet to hear of the first.
+    labels_completed: [u32; MAX_SIDES],
+    labels_read: [u32; MAX_SIDES],
+    unmarked: u32,
 }
 
 // SAFETY: the ring owns its memory.
@@ -129,17 +133,19 @@ unsafe impl Send for Ring {}
 
 impl Ring {
     /// `seed` should be random.
-    pub fn new(seed: u64) -> Result<Self> {
+    pub fn new(seed: u64, sides: usize) -> Result<Self> {
+        let size = SIDES + sides * SIDE;
         let access = libc::PROT_READ | libc::PROT_WRITE;
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: this asks for fresh pages, and changes no existing mapping.
-        let memory = unsafe { libc::mmap(ptr::null_mut(), SIZE, access, flags, -1, 0) };
+        let memory = unsafe { libc::mmap(ptr::null_mut(), size, access, flags, -1, 0) };
         if memory == libc::MAP_FAILED {
             let cause = io::Error::last_os_error();
             return Err(Error::os("allocating an RDMA ring", cause));
         }
         Ok(Self {
             memory: memory.cast(),
+            size,
             seed,
             peer_seed: 0,
             written: 0,
@@ -148,9 +154,9 @@ impl Ring {
             open: None,
             told: 0,
             gated_read: 0,
-            labels: 0,
-            label_credit: 0,
-            labels_read: 0,
+            labels_completed: [0; MAX_SIDES],
+            labels_read: [0; MAX_SIDES],
+            unmarked: 0,
         })
     }
 
@@ -188,7 +194,21 @@ impl Ring {
         }
         let offset = self.written as usize % RING;
         let capacity = (room(self).min(RING - offset) - HEADER).min(MAX_PAYLOAD);
-        let mut len = 0;
+        let mut marked = 0;
+        while self.unmarked != 0 && marked < capacity {
+            let side = self.unmarked.trailing_zeros();
+            let mark = self.labels_completed[side as usize] << 8 | side;
+            // SAFETY: the place is aligned, and in room of the outbox that the NIC is done with.
+            unsafe {
+                (self
+                    .memory
+                    .add(OUTBOX + offset + HEADER + marked)
+                    .cast::<u32>())
+                .write(mark.to_le())
+            };
+            (self.unmarked, marked) = (self.unmarked ^ 1 << side, marked + MARK);
+        }
+        let mut len = marked;
         for part in parts {
             let skipped = skip.min(part.len());
             skip -= skipped;
@@ -207,8 +227,7 @@ impl Ring {
             len: len as u16,
             gated,
             lap: Header::lap(self.written),
-            labels: self.labels,
-            labels_read: self.labels_read,
+            marks: (marked / MARK) as u8,
             credit: self.tell(),
         };
         let from = OUTBOX + offset;
@@ -221,7 +240,7 @@ impl Ring {
             to: INBOX + offset,
             len: header.size(),
         };
-        Some((len, transfer))
+        Some((len - marked, transfer))
     }
 
     /// Fills `parts` from whole records, of which `gates` gated ones may have been read in all.
@@ -260,26 +279,50 @@ impl Ring {
         if self.open.is_none() {
             self.open = Some((self.arrived()?, 0));
         }
-        self.open.filter(|(header, _)| {
-            header.labels == self.labels_read && (!header.gated || self.gated_read < gates)
-        })
+        let (header, taken) = self.open.as_mut()?;
+        while *taken < usize::from(header.marks) * MARK {
+            let offset = INBOX + self.read as usize % RING + HEADER + *taken;
+            // SAFETY: `arrived` found the marks within a record that is whole.
+            let mark = u32::from_le(unsafe { self.memory.add(offset).cast::<u32>().read() });
+            let read = self.labels_read[mark as usize % MAX_SIDES] << 8;
+            if (read.wrapping_sub(mark & !0xff) as i32) < 0 {
+                return None;
+            }
+            *taken += MARK;
+        }
+        (!header.gated || self.gated_read < gates).then_some((*header, *taken))
     }
 
-    /// Whether the peer has a receive request for another labelled write.
-    pub fn has_room_for_label(&self) -> bool {
-        usize::from(self.labels.wrapping_sub(self.label_credit) & SEVEN_BITS) < MAX_LABELS
+    /// Says that so many labelled writes have completed on `side`.
+    pub fn labels_completed(&mut self, side: usize, count: u32) {
+        let known = std::mem::replace(&mut self.labels_completed[side], count);
+        self.unmarked |= u32::from(known != count) << side;
     }
 
-    /// Puts a labelled write before the next record.
-    pub fn write_label(&mut self) {
-        self.labels = (self.labels + 1) & SEVEN_BITS;
+    /// Counts one of the peer's labelled writes on `side` as handed out.
+    pub fn read_label(&mut self, side: usize) {
+        self.labels_read[side] = self.labels_read[side].wrapping_add(1);
     }
 
-    /// Passes a labelled write whose completion has been seen, unless a record comes before it.
-    pub fn read_label(&mut self, gates: u64) -> bool {
-        let is_next = self.readable(gates).is_none();
-        self.labels_read = (self.labels_read + u8::from(is_next)) & SEVEN_BITS;
-        is_next
+    fn length_at(side: usize, label: u32) -> usize {
+        SIDES + side * SIDE + label as usize % LENGTHS * size_of::<u64>()
+    }
+
+    /// Builds the length of the labelled write with this number on `side`.
+    pub fn write_length(&mut self, side: usize, label: u32, len: usize) -> Transfer {
+        let to = Self::length_at(side, label);
+        let from = to + SIDE / 2;
+        self.word(from)
+            .store((len as u64).to_le(), Ordering::Relaxed);
+        Transfer { from, to, len: 8 }
+    }
+
+    /// What the peer has built so, once its completion has been seen.
+    pub fn read_length(&self, side: usize, label: u32) -> usize {
+        u64::from_le(
+            self.word(Self::length_at(side, label))
+                .load(Ordering::Relaxed),
+        ) as usize
     }
 
     /// Whether so much was read since our last record that the peer should be told separately.
@@ -323,11 +366,12 @@ impl Ring {
             return None;
         }
         let check = u64::from_le(self.word(at + 8).load(Ordering::Relaxed));
-        if header.len == 0 || check != self.check(self.seed, self.read, header, at) {
+        let is_sane = usize::from(header.len) >= (usize::from(header.marks) * MARK).max(1);
+        if !is_sane || check != self.check(self.seed, self.read, header, at) {
             return None;
         }
         load_fence();
-        (self.credit, self.label_credit) = (self.widen(header.credit), header.labels_read);
+        self.credit = self.widen(header.credit);
         Some(header)
     }
 
@@ -345,7 +389,7 @@ impl Ring {
     }
 
     fn word(&self, offset: usize) -> &AtomicU64 {
-        debug_assert!(offset < SIZE && offset.is_multiple_of(8));
+        debug_assert!(offset < self.size && offset.is_multiple_of(8));
         // SAFETY: all offsets are aligned and within the mapping, which lives as long as `self`.
         unsafe { AtomicU64::from_ptr(self.memory.add(offset).cast()) }
     }
@@ -354,7 +398,7 @@ impl Ring {
 impl Drop for Ring {
     fn drop(&mut self) {
         // SAFETY: the mapping is ours and is not used again.
-        unsafe { libc::munmap(self.memory.cast(), SIZE) };
+        unsafe { libc::munmap(self.memory.cast(), self.size) };
     }
 }
 
@@ -419,36 +463,38 @@ mod tests {
     }
 
     #[test]
-    fn labelled_writes_keep_their_place_among_records_and_their_bound() {
-        let (mut a, mut b) = (Ring::new(1).unwrap(), Ring::new(2).unwrap());
+    fn a_record_waits_for_the_labelled_writes_that_completed_before_it() {
+        let [mut a, mut b] = [1, 2].map(|seed| Ring::new(seed, MAX_SIDES).unwrap());
         a.join(2);
         b.join(1);
-        let say = |from: &mut Ring, to: &Ring| {
-            let (_, transfer) = from
-                .write(&[IoSlice::new(b"!")], 0, false, from.written)
-                .unwrap();
-            // SAFETY: a transfer lies within the memory of both rings.
-            unsafe {
-                (to.memory.add(transfer.to)).copy_from(from.memory.add(transfer.from), transfer.len)
-            };
-        };
-        let hear = |ring: &mut Ring| ring.read(&mut [IoSliceMut::new(&mut [0; 8])], 0);
-        for _ in 0..5 {
-            say(&mut a, &b);
-            for _ in 0..MAX_LABELS {
-                assert!(a.has_room_for_label());
-                a.write_label();
+        let mut random = fastrand::Rng::with_seed(7);
+        let start = [u32::MAX - 500; MAX_SIDES];
+        (a.labels_completed, b.labels_read) = (start, start);
+        for _ in 0..3000 {
+            let sides = Vec::from_iter((0..random.usize(..40)).map(|_| random.usize(..MAX_SIDES)));
+            for &side in &sides {
+                a.labels_completed(side, a.labels_completed[side].wrapping_add(1));
             }
-            assert!(!a.has_room_for_label());
-            say(&mut a, &b);
-            assert!(!b.read_label(0));
-            assert_eq!(hear(&mut b), 1);
-            for _ in 0..MAX_LABELS {
-                assert_eq!((hear(&mut b), b.read_label(0)), (0, true));
+            a.credit = b.read;
+            // At the ring's end the marks may fill a record by themselves.
+            let mut count = 0;
+            while count == 0 {
+                let transfer;
+                (count, transfer) = a.write(&[IoSlice::new(b"!")], 0, false, a.written).unwrap();
+                // SAFETY: a transfer lies within the memory of both rings.
+                unsafe {
+                    (b.memory.add(transfer.to)).copy_from(a.memory.add(transfer.from), transfer.len)
+                };
             }
-            assert_eq!(hear(&mut b), 1);
-            say(&mut b, &a);
-            assert_eq!(hear(&mut a), 1);
+            let mut heard = [0; 8];
+            for side in sides {
+                assert_eq!(b.read(&mut [IoSliceMut::new(&mut heard)], 0), 0);
+                b.read_label(side);
+            }
+            assert_eq!(
+                (b.read(&mut [IoSliceMut::new(&mut heard)], 0), heard[0]),
+                (1, b'!')
+            );
         }
     }
 
@@ -456,7 +502,7 @@ mod tests {
     fn a_stream_survives_any_placement_order_and_the_wrap_of_credits() {
         let mut random = fastrand::Rng::with_seed(4);
         let stream: Vec<u8> = (0..600_000).map(|_| random.u8(..2)).collect();
-        let (mut a, mut b) = (Ring::new(1).unwrap(), Ring::new(2).unwrap());
+        let (mut a, mut b) = (Ring::new(1, 0).unwrap(), Ring::new(2, 0).unwrap());
         a.join(2);
         b.join(1);
         let start = (1 << 32) - 2 * RING as u64;

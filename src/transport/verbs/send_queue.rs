@@ -48,9 +48,12 @@ pub struct Mark {
     pub operations: u64,
     pub position: u64,
     pub credits: u64,
+    pub labels: u32,
 }
 
 pub struct SendQueue {
+    /// The `wr_id` of its requests.
+    id: u64,
     waiting: VecDeque<Work>,
     /// The marks of the signalled requests in flight, oldest first.
     signalled: VecDeque<Mark>,
@@ -60,8 +63,9 @@ pub struct SendQueue {
 }
 
 impl SendQueue {
-    pub fn new() -> Self {
+    pub fn new(id: u64) -> Self {
         Self {
+            id,
             waiting: VecDeque::with_capacity(WAITING + 1),
             signalled: VecDeque::with_capacity(SEND_DEPTH),
             last_signalled: 0,
@@ -104,10 +108,15 @@ impl SendQueue {
         }
     }
 
-    /// Gives `immediate` to the write that was just pushed, if that is at most `longest` and stays
-    /// one request, whose completion at the peer then has its length.
-    pub fn label_last(&mut self, immediate: u32, longest: usize) -> bool {
-        let last = (self.waiting.back_mut()).filter(|last| last.len <= longest.min(CHUNK));
+    /// The length of the write that was just pushed.
+    pub fn last_len(&self) -> Option<usize> {
+        self.waiting.back().map(|last| last.len)
+    }
+
+    /// Gives `immediate` to that write, if it stays one request, whose completion at the peer then
+    /// has its length.
+    pub fn label_last(&mut self, immediate: u32) -> bool {
+        let last = (self.waiting.back_mut()).filter(|last| last.len <= CHUNK);
         let Some(last) = last else { return false };
         (last.opcode, last.operand) = (sys::IBV_WR_RDMA_WRITE_WITH_IMM, immediate.into());
         true
@@ -120,7 +129,7 @@ impl SendQueue {
 
     /// Hands the NIC as much of the waiting work as it has room for.
     pub fn ring(&mut self, pair: &mut QueuePair) -> io::Result<()> {
-        loop {
+        while !self.is_flushed() {
             let mut batch = [const { MaybeUninit::uninit() }; BATCH];
             let mut first = ptr::null_mut();
             let mut last_link: *mut *mut sys::ibv_send_wr = &raw mut first;
@@ -144,6 +153,7 @@ impl SendQueue {
             // SAFETY: the chain was just built, and `push` was promised the memory.
             unsafe { pair.post_send(first)? };
         }
+        Ok(())
     }
 
     fn next_request(&mut self, max_inline: usize) -> Option<(sys::ibv_send_wr, sys::ibv_sge)> {
@@ -158,17 +168,23 @@ impl SendQueue {
         } else {
             self.waiting.pop_front();
             match work.purpose {
-                Purpose::Operation => self.posted.operations += 1,
+                Purpose::Operation => {
+                    let is_labelled = work.opcode == sys::IBV_WR_RDMA_WRITE_WITH_IMM;
+                    self.posted.labels = self.posted.labels.wrapping_add(is_labelled.into());
+                    self.posted.operations += 1;
+                }
                 Purpose::Prelude => {}
                 Purpose::Record(end) => self.posted.position = end,
                 Purpose::Credit => self.posted.credits += 1,
             }
         }
         let mut request = sys::ibv_send_wr {
+            wr_id: self.id,
             opcode: work.opcode,
             ..Default::default()
         };
-        if self.should_signal(len) {
+        let is_covered = work.purpose == Purpose::Prelude && len == work.len;
+        if self.should_signal(if is_covered { 0 } else { len }) {
             request.send_flags |= sys::IBV_SEND_SIGNALED;
             self.last_signalled = self.posted.requests;
             self.signalled.push_back(self.posted);

@@ -15,6 +15,9 @@ mod generated {
 
 const FILE: &CStr = c"libibverbs.so.1";
 
+/// `ibv_ece`: a vendor, its options, and a mask that must be 0.
+pub type Ece = [u32; 3];
+
 /// Declares [`Library`]. Each symbol is asked for by version: most also exist as 1.0, with
 /// another ABI.
 macro_rules! library {
@@ -73,6 +76,10 @@ library! {
     optional {
         ibv_reg_mr_iova2 @ c"IBVERBS_1.8":
             fn(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+        ibv_query_pkey @ c"IBVERBS_1.1": fn(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
+        ibv_query_ece @ c"IBVERBS_1.10": fn(*mut ibv_qp, *mut Ece) -> c_int;
+        ibv_set_ece @ c"IBVERBS_1.10": fn(*mut ibv_qp, *mut Ece) -> c_int;
+        ibv_query_port_speed @ c"IBVERBS_1.16": fn(*mut ibv_context, u32, *mut u64) -> c_int;
         _ibv_query_gid_table @ c"IBVERBS_1.11":
             fn(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
         ibv_reg_dmabuf_mr @ c"IBVERBS_1.12":
@@ -116,7 +123,7 @@ impl Library {
 
 /// # Safety
 /// `handle` must be open, `name` must end in a NUL, and `F` must be the symbol's function type.
-unsafe fn symbol<F>(handle: *mut c_void, name: &str, version: &CStr) -> Option<F> {
+pub unsafe fn symbol<F>(handle: *mut c_void, name: &str, version: &CStr) -> Option<F> {
     // SAFETY: promised by the caller.
     unsafe {
         let address = libc::dlvsym(handle, name.as_ptr().cast(), version.as_ptr());

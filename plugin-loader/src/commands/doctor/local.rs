@@ -158,6 +158,9 @@ fn rdma_ports(settings: &Settings, findings: &mut Findings) -> Vec<Device> {
     } else {
         Severity::Warning
     };
+    if let Some((what, remedy)) = verbs::unencrypted_gin(settings) {
+        findings.warning(what, remedy);
+    }
     let ports = match verbs::survey(&settings.env) {
         Ok(ports) => ports,
         Err(error) => {
