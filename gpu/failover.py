@@ -15,11 +15,11 @@ import torch.distributed as dist
 KERNELS = [torch.sin, torch.erf, torch.lgamma, torch.atan, torch.log1p, torch.sinc]
 
 
-def reduce_and_check(count: int, turn: int) -> None:
+def reduce_and_check(group: dist.ProcessGroup, count: int, turn: int) -> None:
     size = dist.get_world_size()
     base = torch.arange(count, device="cuda", dtype=torch.int32) * 31 + turn
     values, scratch = base + dist.get_rank(), torch.ones(1 << 23, device="cuda")
-    work = dist.all_reduce(values, async_op=True)
+    work = dist.all_reduce(values, group=group, async_op=True)
     KERNELS[turn // 3 % len(KERNELS)](scratch)
     del scratch
     torch.cuda.empty_cache()  # This calls cudaFree.
@@ -29,21 +29,23 @@ def reduce_and_check(count: int, turn: int) -> None:
 
 
 def main() -> None:
-    store, rank, size = next(dist.rendezvous("env://"))
+    dist.init_process_group("nccl")
+    # All are made first: a plugin that started while its ports are down would offer only TCP.
+    groups = {}
     for protocol in ("LL128", "LL", "Simple"):
         os.environ["NCCL_PROTO"] = protocol
-        fresh = dist.PrefixStore(protocol, store)
-        dist.init_process_group("nccl", store=fresh, rank=rank, world_size=size)
-        reduce_and_check(1, 0)
+        groups[protocol] = dist.new_group()
+        reduce_and_check(groups[protocol], 1, 0)
+    for protocol, group in groups.items():
         turn, end = 0, time.monotonic() + float(sys.argv[1])
         going = torch.ones(1, device="cuda")
         while going.item():
-            reduce_and_check((2, 5001, 300_000)[turn % 3], turn)
+            reduce_and_check(group, (2, 5001, 300_000)[turn % 3], turn)
             turn += 1
             going.fill_(time.monotonic() < end)
-            dist.all_reduce(going, dist.ReduceOp.MIN)
-        print(f"rank {rank}: {turn} all-reduces were right under {protocol}")
-        dist.destroy_process_group()
+            dist.all_reduce(going, dist.ReduceOp.MIN, group)
+        print(f"rank {dist.get_rank()}: {turn} all-reduces were right under {protocol}")
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
