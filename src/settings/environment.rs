@@ -108,6 +108,11 @@ impl Environment {
         })
     }
 
+    /// A time from 0.1 s to a week, such as `30`, `500ms` or `5m`.
+    pub fn time(&self, name: &str) -> Result<Option<std::time::Duration>> {
+        self.parsed(name, "a time such as 30s", super::table::duration)
+    }
+
     /// A list of device names in NCCL's syntax.
     pub fn names(&self, name: &str) -> Result<Option<NameList>> {
         let allowed = "an optional ^, an optional =, then name[:port[:rail[:plane]]],...";

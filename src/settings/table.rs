@@ -166,6 +166,14 @@ pub const SETTINGS: &[Setting] = &[
         },
     },
     Setting {
+        name: "RUSTNET_RDMA_DRILL",
+        allowed: "a time, as for RUSTNET_PEER_TIMEOUT",
+        default: "unset",
+        meaning: "For proving failover on a cluster, never for real work: breaks one queue pair of \
+                  every busy RDMA connection this often, with a warning each time.",
+        store: |_, text| duration(text).map(drop).ok_or(MALFORMED),
+    },
+    Setting {
         name: "RUSTNET_GIN",
         allowed: "on or off",
         default: "on",
@@ -295,7 +303,7 @@ impl Setting {
     }
 }
 
-fn duration(text: &str) -> Option<Duration> {
+pub(super) fn duration(text: &str) -> Option<Duration> {
     let text = text.to_ascii_lowercase();
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let unit = match &text[number.len()..] {

@@ -105,3 +105,27 @@ fn amds_driver_allows_gpu_memory_too() -> Result<()> {
     assert_eq!(offered()?, [true]);
     Ok(())
 }
+
+/// The command that docs/rdma.md gives to the first user.
+#[test]
+fn a_drill_breaks_queue_pairs_under_checked_traffic() -> Result<()> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_rustnet"));
+    let words =
+        "bench --only plugin --with RUSTNET_RDMA_DRILL=0.1 --measure bandwidth --sizes 8,64K";
+    command
+        .args(words.split(' '))
+        .args(["--rounds", "1", "--time", "500"]);
+    command
+        .env("LD_LIBRARY_PATH", &*ROOT)
+        .env("SYSFS_PATH", ROOT.join("switches"));
+    command.env("STAND_IN_WIRE", format!("drill-{}", std::process::id()));
+    let output = command
+        .envs([("STAND_IN_QUIET", "1"), ("RUSTNET_TRANSPORT", "rdma")])
+        .output()?;
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.success() && errors.contains("has broken a queue pair"),
+        "{errors}"
+    );
+    Ok(())
+}

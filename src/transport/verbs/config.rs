@@ -76,6 +76,8 @@ pub struct Config {
     pub data_direct: bool,
     pub pci_order: bool,
     pub query_speed: bool,
+    /// How often to break a queue pair on purpose, and where to say so.
+    pub drill: Option<(Duration, tracing::Dispatch)>,
 }
 
 impl Config {
@@ -137,6 +139,8 @@ impl Config {
             merge_virtual_functions: is_on("NCCL_IB_MERGE_VFS"),
             data_direct: is_on("NCCL_IB_DATA_DIRECT"),
             pci_order: is_on("NCCL_IB_DEVICE_PCI_ORDER"),
+            drill: (env.time("RUSTNET_RDMA_DRILL")?)
+                .map(|time| (time, tracing::Dispatch::default())),
             query_speed: is_on("NCCL_IB_QUERY_PORT_SPEED"),
         })
     }

@@ -98,6 +98,8 @@ pub struct VerbsLink {
     /// The longest write that carries its label itself.
     longest_labelled: usize,
     silence: Silence,
+    /// When it was made, until a drill breaks it.
+    made: Option<Instant>,
 }
 
 impl VerbsLink {
@@ -203,6 +205,7 @@ impl VerbsLink {
                 false => usize::MAX,
             },
             silence: Silence::default(),
+            made: (sides > 0).then(Instant::now),
         })
     }
 
@@ -378,6 +381,26 @@ impl VerbsLink {
         self.broken = Some(error);
     }
 
+    /// Breaks a queue pair, if that is due. Links that break before they have carried messages
+    /// would be taken for useless.
+    fn drill(&mut self, completed: u64) {
+        if let Some((period, log)) = &self.config.drill
+            && self
+                .made
+                .take_if(|made| completed >= 16 && made.elapsed() >= *period)
+                .is_some()
+        {
+            let (id, route) = (completed as usize % self.queues.len(), &self.route);
+            let broken = self.queues[id].pair.fail();
+            tracing::dispatcher::with_default(log, || match broken {
+                Ok(()) => tracing::warn!("RUSTNET_RDMA_DRILL has broken a queue pair from {route}"),
+                Err(cause) => {
+                    tracing::warn!("RUSTNET_RDMA_DRILL cannot break a queue pair: {cause}")
+                }
+            });
+        }
+    }
+
     fn when_silent(&self) -> &'static str {
         if self.ours.is_infiniband() {
             "the peer is gone or the path is blocked: check that both ports share a subnet \
@@ -499,6 +522,7 @@ impl Link for VerbsLink {
         }
         let silence = self.silence.measure(is_busy, completed, now);
         if works {
+            self.drill(completed);
             // One packet gets through a congested path, and not through a broken one.
             if !silence.is_zero() && !self.main().is_busy() {
                 self.push_credit();

@@ -212,6 +212,15 @@ impl QueuePair {
         self.modify(sending, mask)
     }
 
+    /// Fails all its requests, as a fault would.
+    pub fn fail(&mut self) -> io::Result<()> {
+        let attributes = sys::ibv_qp_attr {
+            qp_state: sys::IBV_QPS_ERR,
+            ..Default::default()
+        };
+        self.modify(attributes, 0)
+    }
+
     fn modify(&mut self, mut attributes: sys::ibv_qp_attr, mask: u32) -> io::Result<()> {
         let mask = (mask | sys::IBV_QP_STATE) as i32;
         // SAFETY: the queue pair is valid.
