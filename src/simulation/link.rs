@@ -222,7 +222,13 @@ impl Link for Plug {
         let ends = &mut network.wires[self.wire].ends;
         let rank = ends[self.side].port.0;
         let flow = &mut ends[1 - self.side];
-        if flow.is_at_arrival() {
+        // A write on a side queue overtakes the bytes before it.
+        let has_arrival = || {
+            flow.items
+                .iter()
+                .any(|it| matches!(it.0, Item::Arrival(..)))
+        };
+        if flow.is_at_arrival() || (self.wire % 2 == 1 && has_arrival()) {
             return Ok(0);
         }
         if flow.arrived == 0 {
@@ -363,10 +369,17 @@ impl OneSided for Plug {
     fn arrival(&mut self) -> Option<(u32, usize)> {
         let network = &mut *self.open(true).ok()?;
         let flow = &mut network.wires[self.wire].ends[1 - self.side];
-        let &(Item::Arrival(label, size), _) = flow.items.front()? else {
+        let mut items = flow
+            .items
+            .iter()
+            .take(if self.wire % 2 == 1 { usize::MAX } else { 1 });
+        let at = items.position(|it| matches!(it.0, Item::Arrival(..)))?;
+        let (Item::Arrival(label, size), _) = flow.items.remove(at)? else {
             return None;
         };
-        flow.items.pop_front();
+        if at > 0 {
+            network.count("labelled writes that overtook bytes");
+        }
         network.count("labelled writes");
         Some((label, size))
     }

@@ -89,6 +89,7 @@ fn every_schedule_keeps_every_invariant() {
         "fences",
         "full replay buffers",
         "labelled writes",
+        "labelled writes that overtook bytes",
         "lanes that could not be had",
         "links that lost their completions",
         "pieces lent to lanes",
