@@ -82,30 +82,57 @@ impl Environment {
     }
 
     /// The value of `name` as `parse` reads it. If that fails, the error says what is `allowed`.
+    /// NCCL stops for no value of its own variables, so there it is a warning, and `None`.
     pub fn parsed<T>(
         &self,
         name: &str,
         allowed: &str,
         parse: impl FnOnce(&str) -> Option<T>,
     ) -> Result<Option<T>> {
-        self.text(name)
-            .map(|value| parse(value).ok_or_else(|| invalid(name, value, allowed)))
-            .transpose()
+        self.read(name, allowed, parse, |_| None)
+    }
+
+    /// `lenient` gives what NCCL makes of a value that `parse` refuses, and that in words.
+    fn read<T>(
+        &self,
+        name: &str,
+        allowed: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+        lenient: impl FnOnce(&str) -> Option<(T, String)>,
+    ) -> Result<Option<T>> {
+        let Some(text) = self.text(name) else {
+            return Ok(None);
+        };
+        if let Some(value) = parse(text) {
+            return Ok(Some(value));
+        }
+        let error = invalid(name, text, allowed);
+        if !name.starts_with("NCCL_") {
+            return Err(error);
+        }
+        let (value, meaning) = lenient(text).unzip();
+        match meaning {
+            Some(meaning) => tracing::warn!("{error}; it is read as {meaning}, as NCCL reads it"),
+            None => tracing::warn!("{error}; it is ignored"),
+        }
+        Ok(value)
     }
 
     /// An integer in `range`, written as NCCL allows: decimal, `0x` hexadecimal or `0` octal.
     pub fn integer(&self, name: &str, range: std::ops::RangeInclusive<i64>) -> Result<Option<i64>> {
         let allowed = format!("an integer from {} to {}", range.start(), range.end());
-        self.parsed(name, &allowed, |text| {
-            integer(text).filter(|value| range.contains(value))
-        })
+        let fits = |value: &i64| range.contains(value);
+        let lenient = |text: &str| (leading(text).0.filter(fits)).map(|it| (it, it.to_string()));
+        self.read(name, &allowed, |text| integer(text).filter(fits), lenient)
     }
 
-    /// A switch: `on`, `off`, their usual synonyms, or an integer as NCCL reads it.
+    /// A switch: an integer as NCCL reads it, or `on`, `off` and their usual synonyms. To NCCL
+    /// every word is 0, and so it is in NCCL's variables here.
     pub fn switch(&self, name: &str) -> Result<Option<bool>> {
-        self.parsed(name, "0 or 1", |text| {
-            switch(text).or_else(|| integer(text).map(|value| value != 0))
-        })
+        let word = |text: &str| switch(text).filter(|on| !(*on && name.starts_with("NCCL_")));
+        let parse = |text: &str| integer(text).map(|value| value != 0).or(word(text));
+        let lenient = |text: &str| leading(text).0.map(|it| (it != 0, it.to_string()));
+        self.read(name, "0 or 1", parse, lenient)
     }
 
     /// A time from 0.1 s to a week, such as `30`, `500ms` or `5m`.
@@ -116,7 +143,8 @@ impl Environment {
     /// A list of device names in NCCL's syntax.
     pub fn names(&self, name: &str) -> Result<Option<NameList>> {
         let allowed = "an optional ^, an optional =, then name[:port[:rail[:plane]]],...";
-        self.parsed(name, allowed, NameList::parse)
+        let lenient = |text: &str| Some((NameList::literal(text), "it stands".into()));
+        self.read(name, allowed, NameList::parse, lenient)
     }
 
     /// The names of all variables that are set, in order.
@@ -190,21 +218,30 @@ pub(super) fn switch(text: &str) -> Option<bool> {
 
 fn integer(text: &str) -> Option<i64> {
     // NCCL stops at the first character that is no digit, so nccl.conf often has comments there.
-    let text = text.split('#').next()?.trim_end().to_ascii_lowercase();
-    let (sign, digits) = match text.strip_prefix('-') {
-        Some(digits) => (-1, digits),
+    let (value, whole) = leading(text.split('#').next()?.trim_end());
+    value.filter(|_| whole)
+}
+
+/// What C's `strtoll` makes of `text` in any base, unless that overflows, and whether `text` is
+/// that number and nothing else.
+fn leading(text: &str) -> (Option<i64>, bool) {
+    let text = text.to_ascii_lowercase();
+    let (sign, rest) = match text.strip_prefix('-') {
+        Some(rest) => (-1, rest),
         None => (1, text.strip_prefix('+').unwrap_or(&text)),
     };
-    let (radix, digits) = match digits.strip_prefix("0x") {
-        Some(digits) => (16, digits),
-        None if digits.starts_with('0') => (8, digits),
-        None => (10, digits),
+    let (radix, rest) = match rest.strip_prefix("0x") {
+        Some(rest) => (16, rest),
+        None if rest.starts_with('0') => (8, rest),
+        None => (10, rest),
     };
-    let unsigned = digits
-        .chars()
-        .all(|c| c.is_digit(radix))
-        .then_some(digits)?;
-    Some(sign * i64::from_str_radix(unsigned, radix).ok()?)
+    match rest.split(|c: char| !c.is_digit(radix)).next() {
+        None | Some("") => (Some(0), false),
+        Some(digits) => {
+            let value = i64::from_str_radix(digits, radix).ok();
+            (value.map(|value| sign * value), digits == rest)
+        }
+    }
 }
 
 #[cfg(test)]
@@ -229,6 +266,22 @@ mod tests {
                 error.contains("N=") && error.contains("-1 to 255"),
                 "{error}"
             );
+        }
+    }
+
+    /// NCCL reads every number and switch with `strtoll`, and takes an overflow as unset.
+    #[test]
+    fn nccls_variables_mean_what_c_makes_of_them() {
+        let texts = "1 0 -1 true Yes off 22s 3,4 1.5 0x 0x1g 09 +7 --1 x 99999999999999999999";
+        for text in texts.split(' ') {
+            let c_text = std::ffi::CString::new(text).unwrap();
+            // SAFETY: the text ends in a zero, and the end is not asked for.
+            let value = unsafe { libc::strtoll(c_text.as_ptr(), std::ptr::null_mut(), 0) };
+            let value = Some(value).filter(|value| *value != i64::MAX);
+            let env = Environment::from_iter([("NCCL_N", text)]);
+            assert_eq!(env.integer("NCCL_N", -1..=255).unwrap(), value, "{text}");
+            let on = value.map(|value| value != 0);
+            assert_eq!(env.switch("NCCL_N").unwrap(), on, "{text}");
         }
     }
 

@@ -43,6 +43,33 @@ impl NameList {
         })
     }
 
+    /// Reads a malformed list as NCCL does: a stray mark or space is part of a name, and a field
+    /// is the number that it starts with.
+    pub(super) fn literal(text: &str) -> Self {
+        let (excludes, text) = strip(text, '^');
+        let (exact, text) = strip(text, '=');
+        let entry = |text: &str| {
+            let mut fields = text.split(':');
+            let name = fields.next().filter(|name| !name.is_empty())?.into();
+            let mut number = || {
+                let field = fields.next().filter(|it| !it.is_empty() && *it != "-1")?;
+                let digits = field.split(|c: char| !c.is_ascii_digit()).next()?;
+                Some(digits.parse::<i16>().unwrap_or(0))
+            };
+            Some(NameEntry {
+                name,
+                port: number().map(i32::from),
+                rail: number(),
+                plane: number(),
+            })
+        };
+        Self {
+            excludes,
+            exact,
+            entries: text.split(',').filter_map(entry).collect(),
+        }
+    }
+
     /// Whether the list lets a device be used. A `port` of `None` matches every entry's port.
     pub fn allows(&self, name: &str, port: Option<i32>) -> bool {
         self.entries.is_empty() || self.find(name, port).is_some() != self.excludes
@@ -114,6 +141,14 @@ mod tests {
         assert!(list.allows("mlx5_0", Some(2)) && !list.allows("mlx5_0", Some(1)));
         let entry = list.find("mlx5_10", Some(1)).unwrap();
         assert_eq!((entry.rail, entry.plane), (Some(3), Some(1)));
+    }
+
+    #[test]
+    fn malformed_lists_can_be_read_as_nccl_reads_them() {
+        let allows = |text, name| NameList::literal(text).allows(name, Some(1));
+        assert!(allows("eth0,^lo", "eth0") && !allows("eth0,^lo", "eth1"));
+        assert!(allows("mlx5_0:1;mlx5_1:1", "mlx5_0") && !allows("mlx5_0:1;mlx5_1:1", "mlx5_1"));
+        assert!(!allows("a:x", "a") && !allows("a b", "a") && allows(":1", "a"));
     }
 
     #[test]

@@ -53,8 +53,6 @@ fn a_bad_value_fails_init_with_its_name_and_what_is_allowed() {
         ("RUSTNET_KEY_FILE", "/no/such/key", "No such file"),
         ("RUSTNET_TRANSPORT", "udp", "auto, tcp or rdma"),
         ("RUSTNET_TRANSPORT", "rdma", "forbids TCP"),
-        ("NCCL_SOCKET_FAMILY", "4", "AF_INET or AF_INET6"),
-        ("NCCL_SOCKET_IFNAME", "lo,^eth", "an optional ^"),
         ("NCCL_SOCKET_IFNAME", "absent0", "lo: left out"),
     ] {
         let (code, lines) = start(&[(name, value)]);
@@ -63,6 +61,24 @@ fn a_bad_value_fails_init_with_its_name_and_what_is_allowed() {
             panic!("{lines:?}");
         };
         let complete = [name, value, allowed].iter().all(|w| warning.contains(w));
+        assert!(complete, "{warning}");
+    }
+}
+
+#[test]
+fn a_value_that_nccl_lets_pass_draws_one_warning() {
+    for (name, value, outcome) in [
+        ("NCCL_SOCKET_FAMILY", "IPv4", "ignored"),
+        ("NCCL_SOCKET_FAMILY", "4", "ignored"),
+        ("NCCL_SOCKET_IFNAME", "lo,^eth", "as it stands"),
+        ("NCCL_IB_DISABLE", "1;", "read as 1"),
+    ] {
+        let (code, lines) = start(&[(name, value)]);
+        assert_eq!(code, Code::SUCCESS, "{name}={value}");
+        let [warning] = warnings(&lines)[..] else {
+            panic!("{lines:?}");
+        };
+        let complete = [name, value, outcome].iter().all(|w| warning.contains(w));
         assert!(complete, "{warning}");
     }
 }

@@ -96,7 +96,11 @@ fn queue_pairs_get_the_addresses_and_the_settings() -> Result<()> {
 
 #[test]
 fn a_wrong_setting_is_named() -> Result<()> {
-    ranks::enter(|_| Ok(start().err().and(logger::last_warning())));
+    ranks::enter(|_| {
+        // What NCCL lets pass is only warned of.
+        let _ = start();
+        Ok(logger::last_warning())
+    });
     for (setting, part) in [
         ("NCCL_IB_SL=16", "NCCL_IB_SL=\"16\""),
         (
