@@ -32,6 +32,9 @@ impl Comm {
         let session = &self.session;
         let context = (&session.directory.settings.env, &session.scope.log);
         let region = Region::new(memory, session.fabric(), &session.device.members, context);
+        if let (Ok(region), Some(_), 1..) = (&region, self.session.fabric(), memory.len) {
+            self.session.track(region);
+        }
         let mut state = self.session.lock();
         if memory.on_gpu {
             state.mux.note_gpu_memory(self.id);

@@ -325,6 +325,7 @@ impl Driver {
             (session.directory.poller).watch(fd, session.token, Interest::Edges)?;
         }
         self.fallback.begin_epoch();
+        session.register_with(&devices);
         let mut state = session.lock();
         if state.ending.is_none() {
             (state.mux).resume(begin.epoch, begin.received, &devices, begin.way)?;

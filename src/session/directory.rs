@@ -302,6 +302,7 @@ impl Directory {
             token: self.token(),
             directory: Arc::clone(self),
             state: Lock::new(state),
+            retired_rails: Mutex::default(),
         }))
     }
 

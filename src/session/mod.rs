@@ -12,8 +12,8 @@ pub mod machine;
 pub mod pool;
 mod state;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 pub use directory::Directory;
@@ -24,10 +24,11 @@ pub use state::{Guard, KNOCK, Links};
 use crate::devices::Offered;
 use crate::events::{Event, Level, Log};
 use crate::memory::Region;
+use crate::protocol::bulk::Rail;
 use crate::protocol::handle::{Endpoint, Handle};
 use crate::protocol::handshake::{SessionId, SessionKey};
 use crate::protocol::{CommId, Mux};
-use crate::sys::Lock;
+use crate::sys::{Lock, lock};
 use crate::transport::{LinkOptions, Transport};
 use crate::{Error, Result};
 
@@ -87,6 +88,8 @@ pub struct Session {
     pub token: u64,
     pub directory: Arc<Directory>,
     state: Lock<state::State>,
+    /// Fabric links of the last epoch, until [`Self::fence`] has destroyed them.
+    retired_rails: Mutex<Vec<Rail>>,
 }
 
 impl Session {
@@ -175,9 +178,37 @@ impl Session {
         self.fence();
     }
 
-    /// Returns once no lane of a past epoch can touch memory any more.
+    /// Has `region` registered with every fabric device that the session uses, now or later. Left
+    /// to the first message, that would wait for the kernel under the session's lock.
+    pub fn track(self: &Arc<Self>, region: &Region) {
+        let mut state = self.lock();
+        if state.regions.len() == state.regions.capacity() {
+            state.regions.retain(|region| region.strong_count() > 0);
+        }
+        state.regions.push(region.downgrade());
+        let devices = state.devices.clone();
+        drop(state);
+        (devices.into_iter()).for_each(|device| _ = region.registration(device));
+    }
+
+    /// Registers all tracked memory with the `devices` that traffic is about to take.
+    pub fn register_with(self: &Arc<Self>, devices: &[usize]) {
+        let mut state = self.lock();
+        state.devices = devices.to_vec();
+        let regions = state.regions.clone();
+        drop(state);
+        for region in regions.iter().filter_map(std::sync::Weak::upgrade) {
+            (devices.iter()).for_each(|&device| _ = region.registration(device));
+        }
+    }
+
+    /// Returns once no link of a past epoch can touch memory any more.
     pub fn fence(self: &Arc<Self>) {
-        let retired = self.lock().retired.clone();
+        let mut state = self.lock();
+        state.recall_memory();
+        let retired = state.retired.clone();
+        drop(state);
+        lock(&self.retired_rails).clear();
         if !retired.is_empty() {
             retired.iter().for_each(Lane::close);
             self.lock()

@@ -3,15 +3,16 @@
 use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, MutexGuard};
+use std::sync::{Arc, MutexGuard, Weak};
 
 use super::Session;
 use super::lane::Lane;
 use super::machine::note::Note;
 use super::machine::{Ending, Observed};
+use crate::memory::Region;
 use crate::protocol::bulk::{Cut, Rail, Way};
 use crate::protocol::{Fault, Mux, Notice};
-use crate::sys::{contain, panicked};
+use crate::sys::{contain, lock, panicked};
 use crate::transport::Link;
 use crate::{Error, ErrorKind, Result};
 
@@ -55,6 +56,9 @@ pub struct State {
     pub lanes: Vec<Arc<Lane>>,
     /// Lanes of past epochs that may not be closed yet.
     pub retired: Vec<Arc<Lane>>,
+    /// The comms' memory, and the fabric devices that carry it.
+    pub regions: Vec<Weak<Region>>,
+    pub devices: Vec<usize>,
     pub wants_lanes: bool,
     pub cut: Option<Cut>,
     /// Pieces are compressed while this many bytes are on their way.
@@ -77,7 +81,8 @@ pub struct State {
     pub lanes_moved: bool,
 }
 
-/// The lock on a session. Releasing it calls whichever threads the changes have made work for.
+/// The lock on a session. Releasing it wakes whichever threads the changes have made work for, and
+/// touches no link unless its holder has panicked.
 pub struct Guard<'a> {
     pub session: &'a Arc<Session>,
     state: MutexGuard<'a, State>,
@@ -91,11 +96,22 @@ impl<'a> Guard<'a> {
     /// Sends what the peer is waiting for. Returns whether there was anything.
     #[inline]
     pub fn transmit(&mut self) -> bool {
+        self.recall_memory();
         let busy = self.mux.must_flush() || self.mux.has_control_work() || self.writes_open;
         if busy && let Err(error) = self.try_transmit() {
             self.lose_links(error);
         }
         busy
+    }
+
+    /// A comm that has failed in mid-transfer can get its memory back only from dropped links.
+    #[inline]
+    pub(super) fn recall_memory(&mut self) {
+        if self.mux.fence_wanted() && self.links.is_some() {
+            // The peer then learns why before it sees the reset.
+            let _ = self.try_transmit();
+            self.drop_links(Error::remote("a comm was ended in mid-transfer"));
+        }
     }
 
     /// Wakes the peer for something that none of its callers is waiting for. It would otherwise
@@ -130,13 +146,16 @@ impl<'a> Guard<'a> {
 
     /// Acts on what has arrived. Returns whether anything had.
     pub fn receive(&mut self) -> bool {
-        self.try_receive().unwrap_or_else(|fault| {
+        self.recall_memory();
+        let received = self.try_receive().unwrap_or_else(|fault| {
             match fault {
                 Fault::Link(error) => self.drop_links(error),
                 Fault::Peer(error) => self.end(Ending::Failed(error)),
             }
             false
-        })
+        });
+        self.recall_memory();
+        received
     }
 
     fn try_receive(&mut self) -> Result<bool, Fault> {
@@ -187,7 +206,8 @@ impl<'a> Guard<'a> {
             return;
         };
         if !rails.is_empty() {
-            drop(rails);
+            // Destroying them can take milliseconds.
+            lock(&self.session.retired_rails).extend(rails);
             // Anything but a knock tells the peer that more is gone than the socket.
             let _ = socket.send(&[IoSlice::new(b"\n")]);
         }
@@ -258,11 +278,7 @@ impl Drop for Guard<'_> {
         if std::thread::panicking() {
             return self.end_after_panic();
         }
-        if self.mux.fence_wanted() && self.links.is_some() {
-            // The peer then learns why before it sees the reset.
-            let _ = self.try_transmit();
-            self.drop_links(Error::remote("a comm was ended in mid-transfer"));
-        }
+        self.wake |= self.mux.fence_wanted() && self.links.is_some();
         if self.mux.lane_work() > 0 {
             self.wake |= !std::mem::replace(&mut self.wants_lanes, true);
             self.call_lanes(None);

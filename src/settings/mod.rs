@@ -16,7 +16,6 @@ pub use table::{SETTINGS, Setting};
 pub(crate) use tuning::Tuning;
 
 use crate::Result;
-use crate::memory::cuda::CopyContext;
 
 /// The settings in force.
 #[derive(Clone)]
@@ -88,6 +87,17 @@ pub enum GinSignals {
     Auto,
     /// Always the target, which makes signals survive any failover.
     Target,
+}
+
+/// The CUDA context in which copies run.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CopyContext {
+    /// The device's primary context, which the application uses.
+    #[default]
+    Shared,
+    /// One of our own, with its own locks and queues. It sees only memory mapped by `cuMemMap`.
+    Private,
 }
 
 impl Default for Settings {

@@ -8,8 +8,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::time::Duration;
 
 use super::environment::{invalid, switch};
-use super::{Compress, Environment, GinSignals, Settings, TransportChoice};
-use crate::memory::cuda::CopyContext;
+use super::{Compress, CopyContext, Environment, GinSignals, Settings, TransportChoice};
 use crate::{Error, Result};
 
 /// One variable.

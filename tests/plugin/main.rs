@@ -7,6 +7,7 @@ mod cost;
 mod counters;
 mod devices;
 mod doctor;
+mod layers;
 mod library;
 #[path = "../support/namespace.rs"]
 mod namespace;

@@ -10,20 +10,11 @@ use super::driver::{self, Driver, Handle, call};
 use super::lock;
 use super::pool::Pools;
 use crate::Result;
+use crate::settings::CopyContext;
 
 /// Pairs of streams, which users share in turn. Each further stream is another chance to share
 /// a hardware queue with the application.
 const STREAM_PAIRS: usize = 2;
-
-/// The CUDA context in which copies run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum CopyContext {
-    /// The device's primary context, which the application uses.
-    #[default]
-    Shared,
-    /// One of our own, with its own locks and queues. It sees only memory mapped by `cuMemMap`.
-    Private,
-}
 
 pub struct Gpu {
     pub driver: &'static Driver,

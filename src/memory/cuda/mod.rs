@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::slice;
 use std::time::Duration;
 
-pub use gpu::CopyContext;
+pub use crate::settings::CopyContext;
 use gpu::Gpu;
 use pool::Pools;
 pub use pool::{Block, LARGE_BLOCK, SMALL_BLOCK};
