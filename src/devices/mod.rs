@@ -3,6 +3,7 @@
 mod fusion;
 
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 
 use crate::events::{Event, Log};
@@ -29,6 +30,8 @@ pub struct Devices {
     fabric: Option<Arc<dyn Transport>>,
     /// The members of the plain devices, which come first in `offered`.
     allowed: Vec<usize>,
+    /// The IP addresses of the fabric's allowed devices.
+    subnets: Vec<(usize, IpAddr, u8)>,
     offered: Mutex<List>,
     fusion: fusion::Policy,
 }
@@ -65,6 +68,11 @@ impl Devices {
             }
         }
         let allowed: Vec<_> = plain.iter().map(|(member, _)| *member).collect();
+        let mut subnets = Vec::new();
+        for (&device, fabric) in allowed.iter().zip(fabric.iter().cycle()) {
+            let own = interfaces::subnets_of(&fabric.addresses(device));
+            subnets.extend(own.iter().map(|net| (device, net.addr(), net.prefix_len())));
+        }
         let offered = plain
             .into_iter()
             .enumerate()
@@ -79,6 +87,7 @@ impl Devices {
             fusion: fusion::Policy::new(settings, fabric.is_some())?,
             interfaces,
             fabric,
+            subnets,
             offered: Mutex::new(List {
                 devices: offered.collect(),
                 shown: allowed.len(),
@@ -108,6 +117,7 @@ impl Devices {
             allowed: (0..fabric.as_ref().map_or(1, |it| it.devices().len())).collect(),
             offered: Mutex::new(List { devices, shown: 1 }),
             fusion: fusion::Policy::Asked,
+            subnets: Vec::new(),
             interfaces,
             fabric,
         }
@@ -131,6 +141,11 @@ impl Devices {
     /// The member of each plain device. Recovery may use these and no others.
     pub fn allowed(&self) -> &[usize] {
         &self.allowed
+    }
+
+    /// A device of the fabric, one of its addresses, and the length of that one's prefix.
+    pub fn subnets(&self) -> &[(usize, IpAddr, u8)] {
+        &self.subnets
     }
 
     /// How many devices there are, fused ones included.

@@ -56,6 +56,9 @@ events! {
     Warn Rerouted { peer: &'a str, route: &'a str, why: &'a str }
         => "traffic to {peer} now takes {route} until the first path is back; that one failed with: {why}";
     Info Returned { peer: &'a str, route: &'a str } => "traffic to {peer} is back on {route}";
+    Warn NoCable { peer: &'a str, route: &'a str }
+        => "this host shares no cable with {peer}, so traffic takes {route}, which is slower; \
+            cable the two, or have a neighbour forward between them";
     Warn SmallPackets { peer: &'a str }
         => "large packets to {peer} vanish, so small ones are used, which is slower; \
             check that the MTU is the same along the whole path";
@@ -63,7 +66,7 @@ events! {
         => "{peer}: {error}; it is being sent again, but check the network for faulty hardware or an intruder";
     Warn FellBack { peer: &'a str, why: &'a str }
         => "falling back to TCP, which is slower, for {peer}: {why}; it is tried again every few seconds";
-    Info OnFabric { peer: &'a str, route: &'a str } => "traffic to {peer} takes {route}";
+    Info Takes { peer: &'a str, route: &'a str } => "traffic to {peer} takes {route}";
     Warn Stalled { peer: &'a str, what: &'a str, age: std::time::Duration }
         => "waiting for {peer} to {what} for {age:.0?}; its host answers, so that process is late, stopped or stuck";
     Warn FarPeer { peer: &'a str, ms: u128 }

@@ -56,7 +56,7 @@ fn spare() -> Option<Fd<File>> {
 }
 
 impl Acceptor {
-    /// A listener's token is its interface's index.
+    /// A listener's token is its place in the list.
     pub fn new(directory: Arc<Directory>, tcp: Arc<Tcp>, listeners: Vec<Listener>) -> Result<Self> {
         let capacity =
             (sys::soft_limit(libc::RLIMIT_NOFILE as _) as usize / 4).clamp(8, MOST_WAITING);
@@ -102,7 +102,7 @@ impl Acceptor {
         None
     }
 
-    fn accept(&mut self, interface: usize, now: Instant) {
+    fn accept(&mut self, at: usize, now: Instant) {
         for taken in 0..BATCH {
             // Only the first is known to exist, and `accept` wants a descriptor even for none.
             if taken > 0 && self.waiting.len() >= self.capacity {
@@ -111,12 +111,12 @@ impl Acceptor {
             if self.waiting.len() >= self.capacity && !self.make_room(now) {
                 return self.rest(now);
             }
-            let accepted = match self.tcp.accept(&self.listeners[interface]) {
-                Err(error) if taken == 0 => self.accept_despite(error, interface, now),
+            let accepted = match self.tcp.accept(&self.listeners[at]) {
+                Err(error) if taken == 0 => self.accept_despite(error, at, now),
                 accepted => accepted.ok().flatten(),
             };
             let Some((link, from)) = accepted else { return };
-            self.admit(link, interface, from, now);
+            self.admit(link, self.listeners[at].device, from, now);
         }
     }
 
@@ -144,15 +144,13 @@ impl Acceptor {
     fn accept_despite(
         &mut self,
         mut error: Error,
-        interface: usize,
+        at: usize,
         now: Instant,
     ) -> Option<(Box<dyn Link>, SocketAddr)> {
         if error.errno() == Some(libc::EINVAL) {
-            // It was destroyed from outside, as by `ss -K`. Peers know only its port.
-            let port = self.listeners[interface].address.port();
-            match self.tcp.listen(interface, Some(port..=port)) {
+            match self.tcp.listen_again(&self.listeners[at]) {
                 Ok(listener) => {
-                    self.listeners[interface] = listener;
+                    self.listeners[at] = listener;
                     self.rest(now);
                     return None;
                 }
@@ -160,7 +158,7 @@ impl Acceptor {
             }
         } else if self.spare.take().is_some() {
             self.shortage = Some(error.clone());
-            if let Ok(accepted) = self.tcp.accept(&self.listeners[interface]) {
+            if let Ok(accepted) = self.tcp.accept(&self.listeners[at]) {
                 return accepted;
             }
         }

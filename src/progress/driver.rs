@@ -1,6 +1,6 @@
 //! Tells one session's machine what has happened, and does what it asks. It decides nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -26,6 +26,9 @@ pub struct Tools {
     pub pool: Pool,
     /// How many ranks share this process.
     pub ranks: usize,
+    /// The processes that have dialled this one, and a bit for each interface that has lost a race.
+    pub callers: HashSet<u64>,
+    slow: u64,
     /// The time of this turn.
     pub now: Instant,
     /// Only the simulation turns this off, to show that no request depends on it.
@@ -38,6 +41,8 @@ impl Tools {
             network,
             pool,
             ranks: 1,
+            callers: HashSet::new(),
+            slow: 0,
             now,
             timed_flush: true,
         }
@@ -88,6 +93,8 @@ impl Driver {
             lanes_open: outgoing.fold(0, |bits, lane| bits | 1 << lane.place.number),
             socket_lost: self.fallback.socket_lost,
             finalized: session.scope.closed.load(Relaxed),
+            dialled_by_peer: tools.callers.contains(&session.pair.remote.process.get()),
+            slow: tools.slow,
         };
         drop(state);
         self.tell(Event::Tick(demand), tools)?;
@@ -216,6 +223,11 @@ impl Driver {
                     (links.socket, self.fallback.socket_lost) = (socket, false);
                 }
             }
+            Action::LookUp(mut peer) => {
+                tools.network.keep_routed(&session, &mut peer.routed);
+                self.tell(Event::Routed(peer), tools)?;
+            }
+            Action::Slow(bits) => tools.slow |= bits,
             Action::Sample(fabric) => self.sample(fabric, tools)?,
             Action::Log(level, text) => session.scope.write(level, text),
         }

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::{IoSlice, IoSliceMut};
+use std::net::IpAddr;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -10,7 +11,7 @@ use crate::protocol::handshake::Handshake;
 use crate::session::machine::{Route, Step};
 use crate::session::{Directory, Session};
 use crate::sys::{self, Interest};
-use crate::transport::tcp::{Reading, Tcp};
+use crate::transport::tcp::{Reading, Routes, Tcp};
 use crate::transport::{Link, Transport};
 use crate::{Error, Result};
 
@@ -32,6 +33,9 @@ pub trait Network: Send + Sync {
 
     /// Gives a connection that came to `interface` the options of its session.
     fn adopt(&self, session: &Session, link: &dyn Link, interface: usize);
+
+    /// Keeps the pairs of an interface and an address that a route may join.
+    fn keep_routed(&self, session: &Session, pairs: &mut Vec<(usize, IpAddr)>);
 
     fn read(&self, link: &mut dyn Link) -> Reading;
 
@@ -63,6 +67,13 @@ impl Network for Tcp {
 
     fn adopt(&self, session: &Session, link: &dyn Link, interface: usize) {
         self.assign(link, interface, &session.link_options());
+    }
+
+    fn keep_routed(&self, session: &Session, pairs: &mut Vec<(usize, IpAddr)>) {
+        if let Some(Ok(routes)) = (!pairs.is_empty()).then(Routes::open) {
+            let interfaces = &session.directory.interfaces;
+            pairs.retain(|&(local, ip)| routes.has(&interfaces[local], ip).unwrap_or(true));
+        }
     }
 
     fn read(&self, link: &mut dyn Link) -> Reading {

@@ -16,7 +16,7 @@ use crate::session::pool::Pool;
 use crate::session::{Directory, End, Pair, Session};
 use crate::settings::Settings;
 use crate::sys::{self, contain, lock};
-use crate::transport::tcp::Tcp;
+use crate::transport::tcp::{Tcp, interfaces};
 use crate::{Error, Result};
 
 /// A turn that comes later than this shows that the process was not running.
@@ -30,18 +30,18 @@ pub struct Service {
 }
 
 impl Service {
-    /// Listens on every interface, since recovery may need any.
+    /// Listens on every address of every interface, since a peer or a recovery may need any.
     pub fn start(settings: &Arc<Settings>, devices: &Arc<Devices>) -> Result<Self> {
-        let tcp = Arc::new(Tcp::new(devices.interfaces(), settings.peer_timeout));
-        let listeners = (0..devices.interfaces().len())
-            .map(|index| tcp.listen(index, settings.port_range.clone()));
-        let listeners = listeners.collect::<Result<Vec<_>>>()?;
-        let addresses = listeners.iter().map(|listener| listener.address).collect();
-        let directory = Arc::new(Directory::new(
-            Arc::clone(settings),
-            Arc::clone(devices),
-            addresses,
-        )?);
+        let mut interfaces = interfaces::with_addresses(devices.interfaces(), &settings.env)?;
+        let tcp = Arc::new(Tcp::new(&interfaces, settings.peer_timeout));
+        let mut listeners = Vec::new();
+        for (index, interface) in interfaces.iter_mut().enumerate() {
+            let listener = tcp.listen(index, settings.port_range.clone())?;
+            interface.address = listener.address;
+            listeners.extend(tcp.tie(&listener).into_iter().chain([listener]));
+        }
+        let directory = Directory::new(Arc::clone(settings), Arc::clone(devices), interfaces)?;
+        let directory = Arc::new(directory);
         let acceptor = Acceptor::new(Arc::clone(&directory), Arc::clone(&tcp), listeners)?;
         let stop = Arc::new(AtomicBool::new(false));
         let (own, stopped) = (Arc::clone(&directory), Arc::clone(&stop));
@@ -215,12 +215,14 @@ impl Work {
         let Some(session) = session.filter(|it| caller.handshake.signed_with(&it.key)) else {
             return self.acceptor.refuse(caller);
         };
+        self.tools.callers.insert(session.pair.remote.process.get());
         // A new control link frees the descriptors of the old one.
         let is_lane = request.purpose == Purpose::Lane;
         let grows = is_new || is_lane;
         let shortage = (self.acceptor.shortage()).or_else(|| sys::heap::check_plenty().err());
         let refusal = match shortage.filter(|_| grows) {
             _ if is_lane && self.directory.budget.left(Use::Lanes) == 0 => Verdict::Full,
+            _ if request.purpose == Purpose::Measure => Verdict::Busy,
             _ if is_new && self.is_outranked(&session) => Verdict::Busy,
             Some(error) => {
                 let mut listens = lock(&self.directory.listens);
@@ -244,8 +246,8 @@ impl Work {
     fn create(&self, caller: &Caller, request: &Request, end: End) -> Option<Arc<Session>> {
         let (listens, number) = (lock(&self.directory.listens), request.listen.get());
         let listen = listens.get(&number)?;
-        let genuine = request.purpose == Purpose::Initiate && request.initiator;
-        if !genuine || listen.endpoint != request.to {
+        let genuine = matches!(request.purpose, Purpose::Initiate | Purpose::Measure);
+        if !(genuine && request.initiator) || listen.endpoint != request.to {
             return None;
         }
         let key = SessionKey::new(&listen.secret, &end.id);

@@ -24,7 +24,7 @@ pub fn judge(request: &Request, standing: Standing, mux: &Mux) -> Option<u32> {
     let (ours, theirs) = (mux.epoch(), request.epoch.get());
     match request.purpose {
         Purpose::Lane => return (standing.linked && theirs == ours).then_some(ours),
-        Purpose::Probe => return None,
+        Purpose::Probe | Purpose::Measure => return None,
         Purpose::Initiate | Purpose::Resume => {}
     }
     let crossed = standing.initiator && standing.asking;

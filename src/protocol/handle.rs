@@ -1,6 +1,6 @@
 //! The 128 bytes that NCCL carries from `listen` to `connect`.
 
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
@@ -9,7 +9,8 @@ use super::{MAGIC, VERSION};
 use crate::{Error, Result};
 
 pub const HANDLE_LEN: usize = 128;
-const ADDRESSES: usize = 3;
+/// For nine IPv4 addresses with their ports, or three of IPv6.
+const ADDRESS_ROOM: usize = 54;
 
 /// Known only to those who were given the handle.
 pub type Secret = [u8; 16];
@@ -56,15 +57,11 @@ struct Packed {
     endpoint: Endpoint,
     listen: U64,
     secret: Secret,
-    addresses: [PackedAddress; ADDRESSES],
-    host: [u8; 24],
-}
-
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct PackedAddress {
-    ip: [u8; 16],
-    port: U16,
+    /// A bit for each address that is IPv6.
+    ipv6: U16,
+    /// A port and then an address, for each. Port 0 ends the list.
+    addresses: [u8; ADDRESS_ROOM],
+    host: [u8; 22],
 }
 
 impl Handle {
@@ -77,15 +74,18 @@ impl Handle {
             secret: self.secret,
             ..Packed::new_zeroed()
         };
-        for (to, address) in packed.addresses.iter_mut().zip(&self.addresses) {
-            let ip = match address {
-                SocketAddr::V4(address) => address.ip().to_ipv6_mapped(),
-                SocketAddr::V6(address) => *address.ip(),
-            };
-            *to = PackedAddress {
-                ip: ip.octets(),
-                port: address.port().into(),
-            };
+        let (mut room, mut count) = (&mut packed.addresses[..], 0);
+        for address in &self.addresses {
+            let mut bytes = address.port().to_le_bytes().to_vec();
+            match address.ip() {
+                IpAddr::V4(ip) => bytes.extend(ip.octets()),
+                IpAddr::V6(ip) => bytes.extend(ip.octets()),
+            }
+            if let Some(place) = room.split_off_mut(..bytes.len()) {
+                place.copy_from_slice(&bytes);
+                packed.ipv6 |= u16::from(address.is_ipv6()) << count;
+                count += 1;
+            }
         }
         packed
             .host
@@ -104,17 +104,16 @@ impl Handle {
             ));
         }
         check_version(packed.version.get())?;
-        let addresses: Vec<_> = (packed
-            .addresses
-            .iter()
-            .take_while(|address| address.port != 0))
-        .map(|address| {
-            SocketAddr::new(
-                Ipv6Addr::from(address.ip).to_canonical(),
-                address.port.get(),
-            )
-        })
-        .collect();
+        let mut rest = &packed.addresses[..];
+        let read = |count: u32| {
+            let port = u16::from_le_bytes(rest.split_off(..2)?.try_into().ok()?);
+            let ip = match packed.ipv6.get() >> count & 1 {
+                0 => IpAddr::from(<[u8; 4]>::try_from(rest.split_off(..4)?).ok()?),
+                _ => IpAddr::from(<[u8; 16]>::try_from(rest.split_off(..16)?).ok()?),
+            };
+            (port != 0).then(|| SocketAddr::new(ip, port))
+        };
+        let addresses: Vec<_> = (0..).map_while(read).collect();
         if addresses.is_empty() {
             return Err(Error::usage(
                 "the peer's handle holds no address: it was damaged on its way here",

@@ -21,6 +21,8 @@ pub(super) const NOISE: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 /// An ephemeral key and a tag.
 const NOISE_LEN: usize = 48;
 const SIGNATURE: usize = 32;
+/// Several times what a shaper lets through in a burst.
+const PADDING: usize = 1 << 20;
 
 pub type SessionId = [u8; 16];
 
@@ -64,6 +66,8 @@ pub enum Purpose {
     Lane = 3,
     /// Only to be answered, which shows that the path works. It changes nothing.
     Probe = 4,
+    /// The same, with padding behind it that shows how fast the path is.
+    Measure = 5,
 }
 
 #[derive(Clone, Copy, Debug, TryFromBytes, IntoBytes, Immutable)]
@@ -171,6 +175,8 @@ pub struct Handshake {
     transcript: Vec<u8>,
     input: Vec<u8>,
     output: Vec<u8>,
+    /// How much is still to be sent, or to be skipped if the request turns out to have any.
+    padding: usize,
 }
 
 impl Handshake {
@@ -205,6 +211,7 @@ impl Handshake {
             transcript,
             input,
             output,
+            padding: if dialler { 0 } else { PADDING },
         }
     }
 
@@ -254,11 +261,12 @@ impl Handshake {
                     });
                 }
                 Stage::Asking => {
-                    return Ok(Progress::Requested(
-                        Request::try_read_from_prefix(&self.input)
-                            .map_err(|_| stranger())?
-                            .0,
-                    ));
+                    let (request, _) =
+                        Request::try_read_from_prefix(&self.input).map_err(|_| stranger())?;
+                    if request.purpose == Purpose::Measure && !self.pad()? {
+                        return Ok(Progress::Waiting);
+                    }
+                    return Ok(Progress::Requested(request));
                 }
                 Stage::Asked => {
                     return Ok(Progress::Replied(
@@ -277,6 +285,9 @@ impl Handshake {
     pub fn request(&mut self, request: &Request, key: &SessionKey) {
         self.put_signed(request.as_bytes(), Some(key));
         self.stage = Stage::Asked;
+        if request.purpose == Purpose::Measure {
+            self.padding = PADDING;
+        }
     }
 
     pub fn reply(&mut self, reply: &Reply, key: Option<&SessionKey>) {
@@ -312,7 +323,24 @@ impl Handshake {
                 count => drop(self.output.drain(..count)),
             }
         }
-        link.flush()
+        Ok((!self.dialler || self.pad()?) && self.link().flush()?)
+    }
+
+    /// Sends the padding or skips it. Returns whether none is left.
+    fn pad(&mut self) -> Result<bool> {
+        let mut bytes = vec![0; self.padding.min(64 << 10)];
+        while self.padding > 0 {
+            bytes.truncate(self.padding);
+            let moved = match self.dialler {
+                true => self.link().send(&[IoSlice::new(&bytes)])?,
+                false => self.link().recv(&mut [IoSliceMut::new(&mut bytes)])?,
+            };
+            if moved == 0 {
+                break;
+            }
+            self.padding -= moved;
+        }
+        Ok(self.padding == 0)
     }
 
     /// Never reads past `len` bytes: what follows belongs to the link's next owner.

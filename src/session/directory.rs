@@ -18,6 +18,7 @@ use crate::protocol::handshake::{SessionKey, comm_proofs, same_proof};
 use crate::protocol::{CommId, Mux, Opening};
 use crate::settings::{Settings, TransportChoice};
 use crate::sys::{self, Lock, Poller, lock};
+use crate::transport::tcp::interfaces::Interface;
 use crate::{Error, Result};
 
 /// What stands behind a handle.
@@ -50,8 +51,8 @@ pub struct Directory {
     pub devices: Arc<Devices>,
     pub process: u64,
     pub host: String,
-    /// Where each interface listens.
-    pub addresses: Vec<SocketAddr>,
+    /// The devices' interfaces and then their further addresses, each with its listener's port.
+    pub interfaces: Vec<Interface>,
     pub poller: Poller,
     pub budget: Budget,
     pub listens: Mutex<HashMap<u64, Listen>>,
@@ -68,7 +69,7 @@ impl Directory {
     pub fn new(
         settings: Arc<Settings>,
         devices: Arc<Devices>,
-        addresses: Vec<SocketAddr>,
+        interfaces: Vec<Interface>,
     ) -> Result<Self> {
         Ok(Self {
             budget: Budget::new(settings.memory),
@@ -84,8 +85,8 @@ impl Directory {
             sessions: Mutex::default(),
             woken: Mutex::default(),
             // The lower ones are the listeners'.
-            tokens: AtomicU64::new(addresses.len() as u64),
-            addresses,
+            tokens: AtomicU64::new(2 * interfaces.len() as u64),
+            interfaces,
         })
     }
 
@@ -119,11 +120,11 @@ impl Directory {
     /// Every listener, those of `device` first.
     fn addresses_for(&self, device: &Offered) -> Vec<SocketAddr> {
         let own = self.interfaces_of(device);
-        let others = (0..self.addresses.len()).filter(|index| !own.contains(index));
+        let others = (0..self.interfaces.len()).filter(|index| !own.contains(index));
         own.iter()
             .copied()
             .chain(others)
-            .map(|index| self.addresses[index])
+            .map(|index| self.interfaces[index].address)
             .collect()
     }
 
@@ -337,6 +338,13 @@ impl Directory {
             name: fabric.name().into(),
             members: listed(&device.members),
             allowed: listed(self.devices.allowed()),
+            subnets: self
+                .devices
+                .subnets()
+                .iter()
+                .take(MAX_LISTED)
+                .copied()
+                .collect(),
             links: fabric.links_per_device(),
             required: self.settings.transport == TransportChoice::Rdma,
         })
@@ -349,7 +357,7 @@ impl Directory {
             initiator: session.end.initiator,
             peer_timeout: self.settings.peer_timeout,
             device: session.device.device.name.clone(),
-            interfaces: self.devices.interfaces().to_vec(),
+            interfaces: self.interfaces.clone(),
             members: self.interfaces_of(&session.device).to_vec(),
             fabric: self.offer(&session.device).map(|offer| (name, offer)),
             tuning: crate::tuner::describe(&self.settings),

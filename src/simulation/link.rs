@@ -65,6 +65,10 @@ impl progress::Network for Host {
         wire.ends[1].token = Some(session.token);
     }
 
+    fn keep_routed(&self, _: &Session, pairs: &mut Vec<(usize, IpAddr)>) {
+        pairs.clear();
+    }
+
     fn read(&self, link: &mut dyn Link) -> Reading {
         let (wire, side) = locate(&link.address());
         self.network.get().read(wire, side)

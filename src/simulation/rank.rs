@@ -15,9 +15,9 @@ use crate::session::pool::Pool;
 use crate::session::{Directory, Scope, Session};
 use crate::settings::Settings;
 use crate::sys::lock;
+use crate::transport::Transport;
 use crate::transport::tcp::Tcp;
 use crate::transport::tcp::interfaces::Interface;
-use crate::transport::{Device, Transport};
 
 /// What all the hosts of a schedule have.
 pub struct Site {
@@ -47,20 +47,13 @@ pub struct Rank {
 impl Rank {
     pub fn new(site: &Site, host: Host, cut: Cut, rng: &mut Rng) -> Self {
         let (number, network) = (host.rank, host.network.clone());
-        let interface = |nic| Interface {
-            name: format!("eth{nic}"),
-            index: nic as u32,
-            address: address((number, nic)),
-            prefix_len: 24,
-            mtu: 1500,
-            device: Device::new(format!("eth{nic}"), 0, 0),
-        };
+        let interface = |nic| Interface::imagine(nic, address((number, nic)));
         let interfaces: Vec<_> = (0..site.nics).map(interface).collect();
-        let addresses = interfaces.iter().map(|it| it.address).collect();
         let tcp = Arc::new(Tcp::new(&[], site.settings.peer_timeout));
         let fabric = (site.fabric).then(|| Arc::new(host.clone()) as Arc<dyn Transport>);
-        let devices = Arc::new(Devices::imagine(interfaces, fabric, site.gpu));
-        let mut directory = Directory::new(Arc::clone(&site.settings), devices, addresses).unwrap();
+        let devices = Arc::new(Devices::imagine(interfaces.clone(), fabric, site.gpu));
+        let mut directory =
+            Directory::new(Arc::clone(&site.settings), devices, interfaces).unwrap();
         (directory.process, directory.host) = (rng.u64(..), format!("host-{number}"));
         let directory = Arc::new(directory);
         let log = Arc::<Mutex<Vec<_>>>::default();

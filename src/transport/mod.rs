@@ -142,6 +142,12 @@ pub trait Transport: Send + Sync + 'static {
         1
     }
 
+    /// The IP addresses of `device`, if the fabric runs over IP. They show which device is cabled
+    /// to which peer where there is no switch.
+    fn addresses(&self, _device: usize) -> Vec<std::net::IpAddr> {
+        Vec::new()
+    }
+
     /// The fabric's own counters, for `rustnet top` and Prometheus. Called when somebody asks.
     fn counters(&self) -> Vec<Counter> {
         Vec::new()

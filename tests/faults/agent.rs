@@ -53,6 +53,8 @@ pub enum Order {
     },
     /// Limits the address space to so many more bytes.
     LimitMemory(u64),
+    /// Has seccomp refuse a system call, perhaps only with this second argument.
+    Refuse(i64, Option<u32>),
     /// Gives back descriptors and memory.
     Relent,
     Report,
@@ -202,6 +204,7 @@ impl Agent {
                 let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
                 limit(libc::RLIMIT_AS as _, pages * page + more)?;
             }
+            Order::Refuse(call, argument) => refuse(call, argument)?,
             Order::Relent => {
                 self.hoard.clear();
                 limit(libc::RLIMIT_AS as _, u64::MAX)?;
@@ -235,6 +238,38 @@ fn limit(resource: i32, most: u64) -> Result<()> {
         libc::getrlimit(resource as _, &mut limit);
         limit.rlim_cur = most.min(limit.rlim_max);
         libc::setrlimit(resource as _, &limit)
+    };
+    ensure!(outcome == 0, std::io::Error::last_os_error());
+    Ok(())
+}
+
+fn refuse(call: i64, argument: Option<u32>) -> Result<()> {
+    let step = |code: u32, k, jf| libc::sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf,
+        k,
+    };
+    let load = |offset| step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset, 0);
+    let unless = |value, skip| step(libc::BPF_JMP | libc::BPF_JEQ, value, skip);
+    let mut steps = [
+        load(0),
+        unless(call as u32, 3),
+        load(24),
+        unless(argument.unwrap_or(0), argument.is_some().into()),
+        step(
+            libc::BPF_RET,
+            libc::SECCOMP_RET_ERRNO | libc::EPERM as u32,
+            0,
+        ),
+        step(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let (len, filter) = (steps.len() as u16, steps.as_mut_ptr());
+    let program = libc::sock_fprog { len, filter };
+    // SAFETY: the program outlives the calls. Threads that start later inherit it.
+    let outcome = unsafe {
+        libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+        libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program)
     };
     ensure!(outcome == 0, std::io::Error::last_os_error());
     Ok(())

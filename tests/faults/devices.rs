@@ -80,6 +80,19 @@ fn with_two_nics_on_one_subnet_and_a_routing_table_each() -> Result<()> {
     })
 }
 
+/// Both NICs answer ARP for either address, and every route takes the first.
+#[test]
+fn with_two_nics_on_one_subnet_and_the_kernels_defaults() -> Result<()> {
+    run(Layout::OneSubnet, |site| {
+        let defaults = "for file in /proc/sys/net/ipv4/conf/*/rp_filter; do echo 0 >$file; done";
+        (HOSTS.iter()).try_for_each(|host| site.sh(host, defaults).map(drop))?;
+        let mut job = Job::start(&site.ranks(2), 2)?;
+        job.both_ways(1, Sizes::Mixed)?;
+        job.settles_on(site, 1)?;
+        job.undisturbed()
+    })
+}
+
 /// Strict `rp_filter` lets nothing in by `eth1`.
 #[test]
 fn two_nics_on_one_subnet_work_unconfigured() -> Result<()> {

@@ -14,14 +14,6 @@ fn post(sends: bool) -> Order {
     Order::Post { sends, receives }
 }
 
-/// Fails if one of the first `ranks` has replaced a connection or warned of anything.
-fn undisturbed(job: &Job, ranks: usize) -> Result<()> {
-    let alarms = |rank| [job.lines(rank, "reconnect"), job.warnings(rank)].concat();
-    let alarms: Vec<_> = (0..ranks).flat_map(alarms).collect();
-    ensure!(alarms.is_empty(), "{alarms:#?}");
-    Ok(())
-}
-
 #[test]
 fn a_firewall_on_one_path_and_an_outage_on_the_other_is_a_pause() -> Result<()> {
     run(Layout::Rails, |site| {
@@ -63,7 +55,7 @@ fn a_peer_that_is_stopped_while_lanes_are_dialled_has_nothing_reset() -> Result<
         job.signal(1, SIGCONT);
         job.flows()?;
         job.drain()?;
-        undisturbed(&job, 2)
+        job.undisturbed()
     })
 }
 
@@ -82,7 +74,7 @@ fn eleven_senders_into_one_slow_port_raise_no_alarm() -> Result<()> {
         let counters = site.sh(SWITCH, "tc -s qdisc show dev b0")?;
         ensure!(!counters.contains("dropped 0,"), "{counters}");
         job.drain()?;
-        undisturbed(&job, 12)
+        job.undisturbed()
     })
 }
 
@@ -99,7 +91,7 @@ fn a_job_that_is_stopped_for_longer_than_the_time_out_accuses_nobody() -> Result
         }
         job.flows()?;
         job.drain()?;
-        undisturbed(&job, 2)
+        job.undisturbed()
     })
 }
 
@@ -114,7 +106,7 @@ fn a_rank_that_is_stopped_for_long_keeps_its_connections() -> Result<()> {
         job.signal(0, SIGCONT);
         job.flows()?;
         job.drain()?;
-        undisturbed(&job, 2)
+        job.undisturbed()
     })
 }
 

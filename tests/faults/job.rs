@@ -58,12 +58,17 @@ impl Site {
 
     /// The same, with each rank on the host that `place` gives it.
     pub fn ranks_on(&self, count: usize, place: impl Fn(usize) -> usize) -> Launch {
-        let launch = Launch::this_test(count).env("NCCL_SOCKET_IFNAME", "eth");
-        (0..count).fold(launch.deadline(seconds(120.0)), |launch, rank| {
-            let host = HOSTS[place(rank)];
+        let hosts: Vec<_> = (0..count).map(|rank| HOSTS[place(rank)]).collect();
+        self.ranks_at(&hosts).env("NCCL_SOCKET_IFNAME", "eth")
+    }
+
+    /// A rank on each of `hosts`, with no filter on its interfaces.
+    pub fn ranks_at(&self, hosts: &[&str]) -> Launch {
+        let launch = Launch::this_test(hosts.len()).deadline(seconds(120.0));
+        hosts.iter().enumerate().fold(launch, |launch, (rank, &host)| {
             let script = format!(r#"hostname host-{host}; exec setpriv --bounding-set=-all --inh-caps=-all "$0" "$@""#);
             let prefix = ["ip", "netns", "exec", host, "unshare", "--uts", "sh", "-ec", &script];
-            launch.prefix(rank, prefix).rank_env(rank, "RUSTNET_CORES", POOLS[1 - place(rank)])
+            launch.prefix(rank, prefix).rank_env(rank, "RUSTNET_CORES", POOLS[usize::from(host == HOSTS[0])])
         })
     }
 }
@@ -328,6 +333,14 @@ impl Job {
         warnings.map(|line| &*line.text).collect()
     }
 
+    /// Fails if a rank has replaced a connection or warned of anything.
+    pub fn undisturbed(&self) -> Result<()> {
+        let alarms = |rank| [self.lines(rank, "reconnect"), self.warnings(rank)].concat();
+        let alarms: Vec<_> = (0..self.ranks.len()).flat_map(alarms).collect();
+        ensure!(alarms.is_empty(), "{alarms:#?}");
+        Ok(())
+    }
+
     /// How often either of two ranks has got a lost connection back.
     pub fn recoveries(&self) -> usize {
         self.lines(0, "reconnected to").len() + self.lines(1, "reconnected to").len()
@@ -398,7 +411,7 @@ impl Job {
         })
     }
 
-    fn story(&self) -> String {
+    pub fn story(&self) -> String {
         let of_rank = |(rank, seen): (usize, &Seen)| {
             let lines = &seen.log[seen.log.len().saturating_sub(12)..];
             let lines = lines.iter().map(|line| format!("[{rank}] {}\n", line.text));

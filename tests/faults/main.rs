@@ -11,6 +11,8 @@ mod site;
 mod stream;
 mod tap;
 
+mod cabling;
+mod containers;
 mod deadlines;
 mod devices;
 mod false_alarms;

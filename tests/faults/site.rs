@@ -32,6 +32,8 @@ pub enum Layout {
     OneSubnet,
     /// `ethN` has 10.1.N.1 on `a` and 10.2.N.1 on `b`, and the switch routes.
     Routed,
+    /// No host yet: see [`Site::cable`].
+    Empty,
 }
 
 pub struct Site(());
@@ -116,6 +118,9 @@ fn output(command: &mut Command) -> Result<String> {
 impl Site {
     fn build(layout: Layout) -> Result<Self> {
         let site = Self(());
+        if layout == Layout::Empty {
+            return Ok(site);
+        }
         let mut switch = String::from(
             "sysctl -qw net.ipv4.ip_forward=1 net.ipv6.conf.default.disable_ipv6=1
              ip link add name rail0 up type bridge; ip link add name rail1 up type bridge\n",
@@ -135,7 +140,7 @@ impl Site {
                     _ => format!("ip link set dev {port} master rail{n}\n"),
                 };
                 let address = match layout {
-                    Layout::Rails => format!("10.0.{n}.{h}/24"),
+                    Layout::Rails | Layout::Empty => format!("10.0.{n}.{h}/24"),
                     Layout::Ipv6 => format!("fd00:{n}::{h}/64 nodad"),
                     Layout::LinkLocal => format!("fe80::{n}:{h}/64 nodad"),
                     Layout::OneSubnet => format!("10.0.0.{}/24", 10 * n + h),
@@ -161,6 +166,42 @@ impl Site {
             wait(|| Ok((!site.sh(place, list)?.contains("DOWN")).then_some(())))?;
         }
         Ok(site)
+    }
+
+    /// Joins two ends at `rate` Mbit/s. Each is a host, which is made if it is new, an interface and
+    /// its address; or [`SWITCH`], a port and a bridge.
+    pub fn cable(&self, ends: [[&str; 3]; 2], rate: u32) -> Result<()> {
+        let mut script = String::from("ip link add name end0 type veth peer name end1\n");
+        for (n, [place, name, address]) in ends.into_iter().enumerate() {
+            script += &match place {
+                SWITCH => format!(
+                    "ip link add name {address} up type bridge || :
+                     ip link set end{n} name {name} master {address} up\n"
+                ),
+                host => format!(
+                    "ip netns add {host} || :; ip link set end{n} netns {host} name {name}
+                     ip netns exec {host} sh -ec 'ip link set lo up
+                     ip link set {name} addrgenmode none; ip link set {name} up
+                     ip address add {address} dev {name}
+                     tc qdisc add dev {name} root tbf rate {rate}mbit burst 128k limit 8m'\n"
+                ),
+            };
+        }
+        self.sh(SWITCH, &script)?;
+        for [place, name, _] in ends {
+            let state = format!("ip -oneline link show dev {name}");
+            wait(|| Ok(self.sh(place, &state)?.contains("state UP").then_some(())))?;
+        }
+        Ok(())
+    }
+
+    /// The bytes that `host` has sent by its interface `name`.
+    pub fn sent_by(&self, host: &str, name: &str) -> Result<u64> {
+        let table = self.sh(host, "cat /proc/net/dev")?;
+        let counters =
+            (table.lines()).find_map(|it| it.trim().strip_prefix(name)?.strip_prefix(':'));
+        let sent = counters.and_then(|counters| counters.split_whitespace().nth(8));
+        Ok(sent.context("no such interface")?.parse()?)
     }
 
     /// Runs `script` on a host or on the switch, and returns what it printed.

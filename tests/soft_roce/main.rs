@@ -8,6 +8,7 @@ mod gin;
 mod guest;
 mod link;
 mod recovery;
+mod ring;
 mod setup;
 mod traffic;
 #[path = "../support/transfer.rs"]

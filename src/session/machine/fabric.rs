@@ -51,6 +51,8 @@ struct Candidate {
 pub struct Fabric {
     pub name: &'static str,
     preferred: Vec<Pair>,
+    /// They are tried beside the preferred pairs, and take their place if only they work.
+    cabled: Vec<Pair>,
     spare: Vec<Pair>,
     /// How many spares have been tried. `None` while the preferred pairs have not failed.
     tried: Option<usize>,
@@ -92,6 +94,7 @@ impl Fabric {
         Ok(Some(Self {
             name,
             preferred: pairs::preferred(ours, &theirs),
+            cabled: pairs::cabled(ours, &theirs),
             spare: pairs::spare(ours, &theirs),
             tried: None,
             required: ours.required || theirs.required,
@@ -235,7 +238,9 @@ impl Fabric {
             return Ok(());
         }
         let mut pairs = self.preferred.clone();
-        if let Some(tried) = self.tried.filter(|_| self.score == 0) {
+        if self.tried.is_none() {
+            pairs.extend(&self.cabled);
+        } else if let Some(tried) = self.tried.filter(|_| self.score == 0) {
             let spares = self
                 .spare
                 .iter()
@@ -265,6 +270,13 @@ impl Fabric {
 
     fn choose(&mut self, cx: &mut Cx<'_>) -> Result<()> {
         let preferred = self.preferred.len();
+        if self.tried.is_none() && self.proven().next() >= Some(preferred) {
+            // They are no detour: NCCL's choice never was a path.
+            self.preferred = std::mem::take(&mut self.cabled);
+            self.spare.retain(|pair| !self.preferred.contains(pair));
+            self.rest(Some(Duration::ZERO), cx);
+            return Ok(());
+        }
         let count = self.proven().filter(|&at| at < preferred).count().max(1);
         let best: Vec<_> = self.proven().take(count).collect();
         if self.score(&best) > self.score {
@@ -278,7 +290,7 @@ impl Fabric {
             return Ok(());
         }
         let (spares, why) = (
-            self.links.len() - preferred,
+            self.tried.map_or(0, |_| self.links.len() - preferred),
             self.explain(self.links.first()),
         );
         self.tried = Some(self.tried.unwrap_or(0) + spares);

@@ -11,23 +11,16 @@ use crate::protocol::blocks::FABRIC;
 use crate::protocol::handshake::Request;
 use crate::protocol::hostile::Choices;
 use crate::protocol::{MAX_RAILS, Mux};
-use crate::transport::Device;
 use crate::transport::tcp::Reading;
 use crate::transport::tcp::interfaces::Interface;
 
 fn config(initiator: bool) -> Config {
-    let interface = Interface {
-        name: "lo".into(),
-        index: 1,
-        address: ([127, 0, 0, 1], 0).into(),
-        prefix_len: 8,
-        mtu: 1500,
-        device: Device::new("lo", 0, 0),
-    };
+    let interface = Interface::imagine(0, ([127, 0, 0, 1], 0).into());
     let offer = FabricOffer {
         name: FABRIC.name().into(),
         members: vec![0],
         allowed: vec![0, 1, 2],
+        subnets: vec![(1, [127, 0, 0, 1].into(), 8)],
         links: 1,
         required: false,
     };
@@ -66,7 +59,7 @@ fn address(choices: &mut Choices<'_>) -> SocketAddr {
 
 fn note(choices: &mut Choices<'_>, first: bool) -> Note {
     let round = choices.near(1);
-    match choices.below(if first { 1 } else { 8 }) {
+    match choices.below(if first { 1 } else { 9 }) {
         0 => Note::About(About {
             host: text(choices),
             pid: choices.number(),
@@ -78,6 +71,9 @@ fn note(choices: &mut Choices<'_>, first: bool) -> Note {
                 name: FABRIC.name().into(),
                 members: list(choices, index),
                 allowed: list(choices, index),
+                subnets: list(choices, |it| {
+                    (index(it), address(it).ip(), it.below(256) as u8)
+                }),
                 links: index(choices),
                 required: choices.flag(),
             }),
@@ -107,6 +103,11 @@ fn note(choices: &mut Choices<'_>, first: bool) -> Note {
         6 => Note::Fallback {
             reason: text(choices),
         },
+        7 => {
+            let mut ends = || list(choices, |it| (address(it).ip(), address(it).ip()));
+            let (fast, slow) = (ends(), ends());
+            Note::Raced { fast, slow }
+        }
         _ => Note::Failed {
             reason: text(choices),
             misuse: choices.flag(),
@@ -154,6 +155,7 @@ pub fn notes(data: &[u8]) {
                         Some(step(id, Step::Opened(vec![1])))
                     }
                     Action::Connect(id, _) => Some(step(id, Step::Ready)),
+                    Action::LookUp(peer) => Some(Event::Routed(peer)),
                     Action::Repeat(event) => Some(*event),
                     Action::Begin(begin) => {
                         assert!(begin.fabric.len() <= MAX_RAILS);

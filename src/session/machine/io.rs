@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::note::FabricOffer;
-use super::route::Route;
+use super::route::{Listeners, Route};
 use super::timers::Timer;
 use crate::Error;
 use crate::events::{self, Level};
@@ -24,6 +24,8 @@ pub enum Event {
     Tick(Demand),
     /// Where a handle says that the peer listens.
     Addresses(Vec<SocketAddr>),
+    /// The answer to [`Action::LookUp`].
+    Routed(Listeners),
     Link(LinkId, Step, Reading),
     /// The peer has dialled over this route, and has shown the session's key.
     Request(LinkId, Request, Route),
@@ -47,6 +49,10 @@ pub struct Demand {
     pub socket_lost: bool,
     /// The context is gone, so no comm will be opened.
     pub finalized: bool,
+    /// The peer's process has dialled this one, for any session.
+    pub dialled_by_peer: bool,
+    /// A bit for each interface that some session has found to be slow.
+    pub slow: u64,
 }
 
 /// How far a new link has come.
@@ -90,6 +96,10 @@ pub enum Action {
     },
     /// Make it the TCP connection beside the fabric links.
     ReplaceSocket(LinkId),
+    /// Keep only those of the `routed` pairs that the kernel has a route for.
+    LookUp(Listeners),
+    /// Tell other sessions that these interfaces are slow, with a bit for each.
+    Slow(u64),
     /// Ask the kernel about each link and, if `true`, the fabric about its devices.
     Sample(bool),
     Log(Level, String),

@@ -9,7 +9,8 @@ use super::lanes::Lanes;
 use super::link::{Dial, Phase};
 use super::note::{About, MAX_LISTED, Note};
 use super::paths::{Paths, SWALLOWS};
-use super::route::Route;
+use super::race::{self, Race};
+use super::route::{Listeners, Route, is_outclassed};
 use super::search::{Reason, Search};
 use super::socket;
 use super::timers::*;
@@ -28,6 +29,8 @@ pub const STALE: &str =
 pub enum State {
     /// It has not dialled or been dialled yet.
     New,
+    /// It measures the paths, before its first link.
+    Racing(Race),
     /// There are no links. The outage is `None` at the start, and during a move that was planned.
     Down(Search, Option<Outage>),
     Up(Epoch),
@@ -57,6 +60,7 @@ struct Warned {
     damaged: bool,
     small_packets: bool,
     stalled: bool,
+    no_cable: bool,
 }
 
 pub struct Life {
@@ -95,7 +99,8 @@ impl Life {
         match event {
             _ if matches!(self.state, State::Closed(_)) => {}
             Event::Tick(demand) => self.tick(demand, cx)?,
-            Event::Addresses(list) if self.paths.primary.is_none() => self.learn(&list, 1, cx),
+            Event::Addresses(list) if self.paths.peer.addresses.is_empty() => look_up(list, 1, cx),
+            Event::Routed(peer) => self.change_paths(|paths, cx| paths.learn(peer, cx), cx),
             Event::Link(id, step, reading) => self.update(id, step, reading, cx)?,
             Event::Request(id, request, route) => self.answer(id, request, route, cx)?,
             Event::Superseded if cx.mux.epoch() == 0 => self.state = State::Closed(Ending::Spare),
@@ -144,6 +149,17 @@ impl Life {
                 epoch.lanes.tick(demand, routes, small, cx);
             }
         }
+        self.check_cabling(demand.slow, cx);
+        if matches!(self.state, State::New)
+            && let Some(race) = Race::new(&mut self.paths, cx)
+        {
+            self.state = State::Racing(race);
+        }
+        if let State::Racing(race) = &mut self.state
+            && race.tick(&mut self.paths, cx)
+        {
+            self.state = State::New;
+        }
         let wanted = self.reason_to_search(cx);
         // A stopped peer keeps its one connection, or its queue of them would fill.
         let held =
@@ -161,7 +177,31 @@ impl Life {
             }
             (state, _) => state,
         };
-        self.search(cx)
+        self.search(demand, cx)
+    }
+
+    /// Warns if this host has cables, and the best way to the peer is its slow network.
+    fn check_cabling(&mut self, slow: u64, cx: &mut Cx<'_>) {
+        let (interfaces, paths) = (&cx.config.interfaces, &self.paths);
+        let is_slow = |route: Route| {
+            let outclassed = |other: &_| is_outclassed(route.speed(interfaces), *other);
+            let mut speeds = interfaces
+                .iter()
+                .filter(|it| !it.bridge)
+                .map(|it| &it.speed);
+            route.is_on_link(interfaces)
+                && (race::bits(&[route]) & slow != 0 || speeds.any(outclassed))
+        };
+        if !self.warned.no_cable
+            && paths.cabled
+            && paths.rank() == Some(0)
+            && cx.config.fabric.is_none()
+            && paths.current.is_some_and(is_slow)
+        {
+            self.warned.no_cable = true;
+            let (peer, route) = (&cx.peer(), &cx.observed.route.clone());
+            cx.log(Report::NoCable { peer, route });
+        }
     }
 
     fn reason_to_search(&mut self, cx: &Cx<'_>) -> Option<Reason> {
@@ -178,7 +218,7 @@ impl Life {
         }
     }
 
-    fn search(&mut self, cx: &mut Cx<'_>) -> Result<()> {
+    fn search(&mut self, demand: Demand, cx: &mut Cx<'_>) -> Result<()> {
         let silence = self.silence(cx);
         let (search, reason, outage) = match &mut self.state {
             State::Down(search, outage) => (search, Reason::Down, outage.as_ref()),
@@ -191,7 +231,8 @@ impl Life {
         }
         match (reason, &mut self.fabric) {
             (Reason::Down | Reason::Silent, _) => {
-                search.verdict(reason, outage.map(|outage| &outage.1), &self.paths, cx)
+                let cause = outage.map(|outage| &outage.1);
+                search.verdict(reason, cause, demand.dialled_by_peer, &self.paths, cx)
             }
             (Reason::Fabric, Some(fabric))
                 if cx.has_run(FABRIC_SWITCH, search.heard)
@@ -295,6 +336,11 @@ impl Life {
         let (search, reason) = match &mut self.state {
             State::Down(search, _) => (search, Reason::Down),
             State::Probing(_, search, reason) => (search, *reason),
+            State::Racing(race) => {
+                self.paths.all[at].dial.update(&step, reading, cx.now);
+                race.update(at, step, &mut self.paths, cx);
+                return Ok(());
+            }
             _ => return Ok(()),
         };
         let path = &mut self.paths.all[at];
@@ -413,10 +459,9 @@ impl Life {
         }));
 
         let detour = self.change_path(route, outage.as_ref(), cx);
-        let tcp = (self.paths.current.unwrap_or(route)).describe(&cx.config.interfaces);
         (cx.observed.transport, cx.observed.route) = match (&self.fabric, fabric.first()) {
             (Some(fabric), Some(first)) => (fabric.name, first.reading.status.route.clone()),
-            _ => ("tcp", tcp),
+            _ => ("tcp", self.paths.describe(cx)),
         };
         let (peer, route) = (&cx.peer(), &cx.observed.route.clone());
         if let Some(after) = outage.as_ref().map(|(since, _)| cx.now - *since) {
@@ -424,9 +469,10 @@ impl Life {
             cx.log(Report::Reconnected { peer, route, after });
         }
         match detour {
-            _ if on_fabric => cx.log(Report::OnFabric { peer, route }),
+            _ if on_fabric => cx.log(Report::Takes { peer, route }),
             Some(Some(ref why)) => cx.log(Report::Rerouted { peer, route, why }),
             Some(None) => cx.log(Report::Returned { peer, route }),
+            None if epoch == 1 && cx.config.initiator => cx.log(Report::Takes { peer, route }),
             None => {}
         }
         self.state = State::Up(Epoch {
@@ -483,12 +529,12 @@ impl Life {
         }
     }
 
-    fn learn(&mut self, addresses: &[std::net::SocketAddr], members: usize, cx: &mut Cx<'_>) {
+    fn change_paths(&mut self, change: impl FnOnce(&mut Paths, &Cx<'_>), cx: &mut Cx<'_>) {
         self.paths.reset(Duration::ZERO, cx);
-        self.paths.learn(addresses, members, cx);
-        let routes = self.paths.lane_routes();
-        if let Some(epoch) = self.epoch() {
-            epoch.lane_routes = routes;
+        change(&mut self.paths, cx);
+        let (routes, text) = (self.paths.lane_routes(), self.paths.describe(cx));
+        if let Some(epoch) = self.epoch().filter(|epoch| !epoch.on_fabric) {
+            (epoch.lane_routes, cx.observed.route) = (routes, text);
         }
     }
 
@@ -496,6 +542,11 @@ impl Life {
         let malformed = |cause| Error::remote(format_args!("its note is malformed: {cause}"));
         match serde_json::from_slice(text).map_err(malformed)? {
             Note::About(about) if cx.observed.pid.is_none() => return self.meet(about, cx),
+            Note::Raced { fast, slow } if !cx.config.initiator => {
+                let [fast, slow] = [fast, slow].map(|ends| self.paths.between(&ends, cx));
+                cx.act(Action::Slow(race::bits(&slow)));
+                self.change_paths(|paths, cx| paths.favour(Vec::new(), fast, cx), cx);
+            }
             Note::Closed => self.state = State::Closed(Ending::Spare),
             Note::Failed { reason, misuse } => {
                 let kinds = [ErrorKind::Remote, ErrorKind::InvalidUsage];
@@ -517,7 +568,7 @@ impl Life {
             let (peer, theirs, ours) = (&cx.peer(), &short(&about.tuning), &cx.config.tuning);
             cx.log(Report::TuningDiffers { peer, theirs, ours });
         }
-        self.learn(&about.addresses, about.members, cx);
+        look_up(about.addresses, about.members, cx);
         self.fabric = Fabric::new(about.fabric, cx)?;
         Ok(())
     }
@@ -617,4 +668,9 @@ impl Life {
             }
         }
     }
+}
+
+fn look_up(addresses: Vec<std::net::SocketAddr>, members: usize, cx: &mut Cx<'_>) {
+    let peer = Listeners::new(&cx.config.interfaces, addresses, members);
+    cx.act(Action::LookUp(peer));
 }

@@ -86,7 +86,7 @@ impl Dial {
         cx: &mut Cx<'_>,
     ) {
         match purpose {
-            Purpose::Probe => self.enter(Phase::Probing, cx.now),
+            Purpose::Probe | Purpose::Measure => self.enter(Phase::Probing, cx.now),
             _ => self.enter(Phase::Requested, cx.now),
         }
         let ask = Ask {

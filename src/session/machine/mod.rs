@@ -12,6 +12,7 @@ mod link;
 pub mod note;
 mod pairs;
 mod paths;
+mod race;
 mod route;
 mod search;
 mod socket;

@@ -1,6 +1,6 @@
 //! What the two ends of a session tell each other about the session itself, as JSON.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +14,11 @@ pub const MAX_LISTED: usize = 64;
 pub enum Note {
     /// Each end's first words.
     About(About),
+    /// How the paths did in the initiator's race, each as its address and then the other end's.
+    Raced {
+        fast: Vec<(IpAddr, IpAddr)>,
+        slow: Vec<(IpAddr, IpAddr)>,
+    },
     /// The initiator's half of some fabric links.
     Propose {
         round: u32,
@@ -65,6 +70,8 @@ pub struct FabricOffer {
     /// The devices that the session should use, and all that it may.
     pub members: Vec<usize>,
     pub allowed: Vec<usize>,
+    /// A device, one of its addresses, and the length of that one's prefix.
+    pub subnets: Vec<(usize, IpAddr, u8)>,
     /// How many links it wants on each device.
     pub links: usize,
     /// It forbids TCP.

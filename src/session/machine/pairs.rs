@@ -15,6 +15,28 @@ pub fn preferred(ours: &FabricOffer, theirs: &FabricOffer) -> Vec<Pair> {
     pairs.cycle().take(count.min(MAX_RAILS)).collect()
 }
 
+/// The pairs that share a subnet, if NCCL's do not. Where each cable is a subnet, only these work.
+pub fn cabled(ours: &FabricOffer, theirs: &FabricOffer) -> Vec<Pair> {
+    let mut pairs: Vec<Pair> = Vec::new();
+    for &(a, own, prefix_len) in &ours.subnets {
+        let near = |ip| ipnet::IpNet::new(own, prefix_len).is_ok_and(|net| net.contains(&ip));
+        for &(b, ..) in theirs.subnets.iter().filter(|it| near(it.1)) {
+            if ours.members.contains(&a) && theirs.members.contains(&b) {
+                return Vec::new();
+            } else if theirs.allowed.contains(&b) && pairs.iter().all(|it| it.0 != a && it.1 != b) {
+                pairs.push((a, b));
+            }
+        }
+    }
+    // If every device here has a partner, these are rails, and NCCL has crossed them.
+    pairs.truncate(if pairs.len() < ours.allowed.len() {
+        MAX_RAILS / 2
+    } else {
+        0
+    });
+    pairs
+}
+
 /// The other pairs, likeliest first. A fault is mostly at one end, so keeping the other end's
 /// device keeps that NIC near its GPU; but where rails are isolated, only equal places connect.
 pub fn spare(ours: &FabricOffer, theirs: &FabricOffer) -> Vec<Pair> {
@@ -44,6 +66,7 @@ mod tests {
             name: String::new(),
             members: members.into(),
             allowed: (0..devices).collect(),
+            subnets: Vec::new(),
             links,
             required: false,
         }

@@ -1,11 +1,11 @@
 //! The paths to a peer, what is known of each, and which is preferred.
 
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use super::io::Cx;
 use super::link::{Dial, Phase};
-use super::route::{self, Route};
+use super::route::{self, Listeners, Route};
 use super::timers::HOLD_OFF;
 
 /// As a path's loss: connections open, and their data vanishes.
@@ -16,6 +16,10 @@ pub struct Path {
     pub dial: Dial,
     /// An epoch has run on it, so its far end is the peer.
     pub worked: bool,
+    /// Its far address is one of this host's.
+    pub own: bool,
+    /// Its last connection was taken, and closed without a greeting.
+    pub hung_up: bool,
     /// The percentage of packets that it was seen to lose, and how many probes have since lost none.
     pub loss: u8,
     pub clean_probes: u32,
@@ -47,38 +51,65 @@ pub struct Paths {
     pub current: Option<Route>,
     /// The best route for each member of a fused device.
     members: Vec<Route>,
-    /// The peer's listener on the device that NCCL chose.
-    pub primary: Option<SocketAddr>,
+    /// Paths that go first whatever NCCL named, and those of them that share the lanes.
+    favoured: Vec<Route>,
+    fast: Vec<Route>,
+    pub peer: Listeners,
+    pub cabled: bool,
 }
 
 impl Paths {
-    /// The first `members` of the peer's `addresses` belong to its device. No dial may be open.
-    pub fn learn(&mut self, addresses: &[SocketAddr], members: usize, cx: &Cx<'_>) {
+    /// No dial may be open.
+    pub fn learn(&mut self, peer: Listeners, cx: &Cx<'_>) {
         let (interfaces, own) = (&cx.config.interfaces, &cx.config.members);
-        let path = |route| Path {
+        let path = |route: Route| Path {
             route,
             dial: Dial::new(cx.now),
             worked: false,
+            own: route::is_ours(interfaces, route.remote.ip()),
+            hung_up: false,
             loss: 0,
             clean_probes: 0,
             avoid_until: cx.now,
             hold_off: Duration::ZERO,
         };
-        let routes = route::candidates(interfaces, own[0], addresses);
-        self.all = routes.into_iter().map(path).collect();
-        self.primary = addresses.first().copied();
-        let mut theirs = addresses[..members.min(addresses.len())].to_vec();
+        let mut routes = route::candidates(interfaces, own[0], &peer.addresses, &peer.routed);
+        routes.retain(|route| !self.favoured.contains(route));
+        self.all = self
+            .favoured
+            .iter()
+            .copied()
+            .chain(routes)
+            .map(path)
+            .collect();
+        let mut theirs = peer.addresses[..peer.members.min(peer.addresses.len())].to_vec();
         let count = own.len().max(theirs.len());
         self.members.clear();
         for &local in own.iter().cycle().take(count).filter(|_| count > 1) {
-            let best = route::candidates(interfaces, local, &theirs);
+            let best = route::candidates(interfaces, local, &theirs, &peer.routed);
             self.members.extend(best.first());
             let turn = theirs.len().min(1);
             theirs.rotate_left(turn);
         }
+        (self.cabled, self.peer) = (peer.look_cabled(interfaces), peer);
         if let Some(route) = self.current {
             self.take(route);
         }
+    }
+
+    /// Puts the `fast` paths before all others, and before them the `absent` ones that may be
+    /// faster. No dial may be open.
+    pub fn favour(&mut self, absent: Vec<Route>, fast: Vec<Route>, cx: &Cx<'_>) {
+        (self.favoured, self.fast) = ([absent, fast.clone()].concat(), fast);
+        self.learn(self.peer.clone(), cx);
+    }
+
+    /// Whether a refusal at the address of the path `at` comes from the peer's host, as far as can
+    /// be known before it has answered.
+    pub fn is_likeliest(&self, at: usize) -> bool {
+        let foreign = self.all.iter().find(|path| !path.own);
+        let ip = |path: &Path| path.route.remote.ip();
+        ip(foreign.unwrap_or(&self.all[0])) == ip(&self.all[at])
     }
 
     /// Notes the route in use. An accepted link comes from a port that is not the peer's
@@ -95,6 +126,8 @@ impl Paths {
         };
         (self.current, path.worked, path.loss) = (Some(path.route), true, 0);
         path.avoid_until = path.avoid_until.min(path.dial.since);
+        let own = path.own;
+        self.all.retain(|path| path.own == own);
         // The kernel's routes serve hosts where nothing else does. Elsewhere they could take
         // traffic to an interface that the filter leaves out.
         if !(self.all.iter()).any(|path| path.worked && path.route.local.is_none()) {
@@ -120,8 +153,36 @@ impl Paths {
     }
 
     pub fn lane_routes(&self) -> Vec<Route> {
-        let others = self.members.iter().filter(|&&it| Some(it) != self.current);
+        let shared = match self.current {
+            Some(route) if self.fast.contains(&route) => &self.fast[..],
+            _ if self.fast.is_empty() => &self.members,
+            _ => &[],
+        };
+        let others = shared.iter().filter(|&&it| Some(it) != self.current);
         self.current.into_iter().chain(others.copied()).collect()
+    }
+
+    /// Every route that carries traffic.
+    pub fn describe(&self, cx: &Cx<'_>) -> String {
+        let describe = |route: &Route| route.describe(&cx.config.interfaces);
+        Vec::from_iter(self.lane_routes().iter().map(describe)).join(" and ")
+    }
+
+    /// The routes between these addresses, the peer's first.
+    pub fn between(&self, ends: &[(IpAddr, IpAddr)], cx: &Cx<'_>) -> Vec<Route> {
+        let route = |&(theirs, ours): &(IpAddr, IpAddr)| {
+            let local = (cx.config.interfaces.iter()).position(|it| it.address.ip() == ours)?;
+            let remote = *self.peer.addresses.iter().find(|it| it.ip() == theirs)?;
+            Some(Route::new(
+                Some(local),
+                remote,
+                &cx.config.interfaces[local],
+            ))
+        };
+        ends.iter()
+            .take(route::MAX_ROUTES)
+            .filter_map(route)
+            .collect()
     }
 
     /// The dial that has come furthest, if it has reached `phase`.

@@ -110,7 +110,7 @@ impl Search {
                 (start, grace) = (start.max(dial.since + slow_peer), cx.time(SLOW_PEER));
                 // A peer can be stopped after its greeting, but not every time.
                 let credible = dial.phase == Phase::Connected || dial.failures < 3;
-                if credible && cx.has_run(GRACE, dial.since) {
+                if credible && cx.has_run(if path.hung_up { HANG_UP } else { GRACE }, dial.since) {
                     (self.heard, self.refused) = (cx.now, None);
                 }
             } else if !dial.failed_with(&SHUT) {
@@ -193,7 +193,12 @@ impl Search {
         paths: &mut Paths,
         cx: &mut Cx<'_>,
     ) -> Result<()> {
+        let likeliest = paths.is_likeliest(at);
         let (first, path) = (paths.current.is_none(), &mut paths.all[at]);
+        let closed = |error: &Error| {
+            [None, Some(libc::ECONNRESET), Some(libc::EPIPE)].contains(&error.errno())
+        };
+        path.hung_up = path.dial.phase < Phase::Ready && error.as_ref().is_some_and(closed);
         let in_use = Some(path.route) == paths.current;
         let relapse = !first || path.dial.failures > 1;
         if path.dial.phase == Phase::Requested && error.is_none() && relapse {
@@ -207,13 +212,12 @@ impl Search {
         let error = error.unwrap_or_else(no_answer);
         path.dial.fail(error.clone(), pause, cx);
         path.clean_probes = 0;
-        let primary = paths.primary.map(|address| address.ip());
-        let known = in_use || (first && primary == Some(path.route.remote.ip()));
-        let misuse = known && error.kind() == ErrorKind::InvalidUsage;
+        let known = in_use || (first && likeliest);
+        let misuse = (known || path.own) && error.kind() == ErrorKind::InvalidUsage;
         if first && (misuse || path.dial.failed_with(&EXHAUSTED)) {
             return Err(error);
         }
-        if known && path.dial.failed_with(&[libc::ECONNREFUSED]) {
+        if known && (path.hung_up || path.dial.failed_with(&[libc::ECONNREFUSED])) {
             self.refused = Some((self.refused.map_or(cx.now, |run| run.0), cx.now));
         } else if in_use {
             self.refused = None;
@@ -226,6 +230,7 @@ impl Search {
         &self,
         reason: Reason,
         cause: Option<&Error>,
+        dialled_by_peer: bool,
         paths: &Paths,
         cx: &mut Cx<'_>,
     ) -> Result<()> {
@@ -234,7 +239,7 @@ impl Search {
             .map_or(Duration::ZERO, |(first, latest)| latest - first);
         let open = || (paths.all.iter()).filter(|path| !path.dial.failed_with(&SHUT));
         let dead = refused >= REFUSAL && open().next().is_none();
-        let likely = refused >= PARTIAL_REFUSAL && !open().any(|path| path.worked);
+        let likely = refused >= PARTIAL_REFUSAL && !open().any(|path| path.worked && !path.hung_up);
         let overdue = cx.is_due(self.heard + cx.config.peer_timeout);
         // A connection that has been made is seen to its end.
         if !(dead || likely || overdue) || paths.reached(Phase::Connected).is_some() {
@@ -242,7 +247,22 @@ impl Search {
         }
         let cause = cause.map_or(String::new(), |why| format!(" (first: {why})"));
         let (tried, time) = (paths.account(cx), cx.now - self.heard);
+        let on_link = |path: &Path| path.route.is_on_link(&cx.config.interfaces);
+        let apart = paths.peer.routed.is_empty() && !paths.all.iter().any(on_link);
         Err(Error::remote(match paths.current {
+            None if dead && paths.all.iter().all(|path| path.own) => format!(
+                "its port is closed, and its address is this host's own too; tried {tried}; if that \
+                 rank is on this host, it has exited; if not, give each host or container an \
+                 address of its own, as with the host's network, and name it in NCCL_SOCKET_IFNAME"
+            ),
+            None if apart => format!(
+                "the two hosts share no network, and there is no route to it; tried {tried}; connect \
+                 them, add routes, or name an interface that they share in NCCL_SOCKET_IFNAME"
+            ),
+            None if dialled_by_peer && !(dead || likely) => format!(
+                "it has dialled this host, but cannot be dialled; tried {tried}; if it is still \
+                 up, it is behind NAT or a one-way filter, and must accept connections too"
+            ),
             _ if !(dead || likely) => format!(
                 "unreachable for {time:.1?}{cause}; tried {tried}; \
                  check that host, its links and firewalls, or raise RUSTNET_PEER_TIMEOUT"
@@ -256,8 +276,8 @@ impl Search {
                  the cause is in that rank's log"
             ),
             Some(_) => format!(
-                "its process has exited or was killed, unless a firewall refuses the only path \
-                 that answers{cause}; tried {tried}; see that rank's log"
+                "its process has exited or was killed, unless a firewall or a proxy refuses the only \
+                 path that answers{cause}; tried {tried}; see that rank's log"
             ),
         }))
     }

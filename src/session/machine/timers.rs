@@ -34,6 +34,13 @@ pub const DEFER: Timer = Timer(ms(10), 1);
 /// Two sessions initiated from opposite ends within this time become one.
 pub const CROSSING: Duration = ms(1000);
 
+/// A race between paths ends once one has carried so many probes and so long has passed.
+pub const RACE: [(u32, Timer); 3] = [
+    (8, Timer(ms(0), 0)),
+    (3, Timer(ms(300), 0)),
+    (1, Timer(ms(3000), 0)),
+];
+
 /// The pause after so many failures in a row: short at first, since most are a single reset.
 pub fn backoff(failures: u32) -> Duration {
     ms(match failures {
@@ -65,6 +72,8 @@ pub const CATCH_UP: Timer = Timer(ms(2000), 4);
 pub const REFUSAL: Duration = ms(500);
 /// The same while some other path does not answer: that one may be in a short outage.
 pub const PARTIAL_REFUSAL: Duration = ms(4000);
+/// A proxy takes a connection for a dead process too, and closes it sooner than this.
+pub const HANG_UP: Timer = Timer(ms(250), 2);
 
 // Failover and fail-back.
 /// Loss is measured over at least this long, and twice, so that one burst moves nothing.

@@ -16,7 +16,10 @@ const UNKNOWN_SPEED: u32 = 10_000;
 /// channels, for send and receive too, and so keeps enough in flight to occupy several lanes.
 const UNRIVALLED_SPEED: u32 = 400_000;
 
-/// An interface that can carry traffic.
+/// Addresses of one interface that are used beside its best.
+const FURTHER_ADDRESSES: usize = 4;
+
+/// An interface that can carry traffic, with one of its addresses.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Interface {
     /// The kernel's name for it.
@@ -29,6 +32,10 @@ pub struct Interface {
     pub prefix_len: u8,
     /// The largest packet.
     pub mtu: u32,
+    /// In Mbit/s, if the kernel knows it.
+    pub speed: Option<u32>,
+    /// It is a bridge, as containers and virtual machines hang on.
+    pub bridge: bool,
     /// What NCCL is told about it.
     pub device: Device,
 }
@@ -37,6 +44,27 @@ impl Interface {
     /// Whether `other` is on this interface's subnet.
     pub fn reaches(&self, other: IpAddr) -> bool {
         on_subnet((self.address.ip(), self.prefix_len), other)
+    }
+
+    /// Loopback leads nowhere itself, but may hold an address that is routed to this host.
+    pub fn is_loopback(&self) -> bool {
+        self.name == "lo"
+    }
+
+    /// One of a simulated host.
+    #[cfg(any(test, feature = "fuzzing"))]
+    pub fn imagine(index: usize, address: SocketAddr) -> Self {
+        let name = format!("eth{index}");
+        Self {
+            device: Device::new(&name, 0, 0),
+            name,
+            index: index as u32,
+            address,
+            prefix_len: 24,
+            mtu: 1500,
+            speed: None,
+            bridge: false,
+        }
     }
 }
 
@@ -83,16 +111,8 @@ pub fn select(env: &Environment) -> Result<Vec<Interface>> {
 
 /// Every interface of the host, each with its verdict.
 pub fn survey(env: &Environment) -> Result<Vec<Candidate>> {
-    let ipv4 = env.parsed(
-        "NCCL_SOCKET_FAMILY",
-        "AF_INET or AF_INET6",
-        |text| match text.to_ascii_uppercase().as_str() {
-            "AF_INET" => Some(true),
-            "AF_INET6" => Some(false),
-            _ => None,
-        },
-    )?;
-    let entries = entries().map_err(|cause| Error::os("cannot list network interfaces", cause))?;
+    let ipv4 = env.parsed("NCCL_SOCKET_FAMILY", "AF_INET or AF_INET6", is_ipv4)?;
+    let entries = entries()?;
     // NCCL ignores a value of one character, and its bootstrap must agree with us.
     let filter = env.text("NCCL_SOCKET_IFNAME").filter(|text| text.len() > 1);
     let root = filter.map_or_else(|| root_address(env), |_| None);
@@ -107,6 +127,44 @@ pub fn survey(env: &Environment) -> Result<Vec<Candidate>> {
         candidate.interface.device.guid = position as u64;
     }
     Ok(candidates)
+}
+
+fn is_ipv4(family: &str) -> Option<bool> {
+    match family.to_ascii_uppercase().as_str() {
+        "AF_INET" => Some(true),
+        "AF_INET6" => Some(false),
+        _ => None,
+    }
+}
+
+/// The `chosen` interfaces with the addresses that they have now, and then each again for every
+/// further address. One that has lost all keeps its old one, which may come back.
+pub fn with_addresses(chosen: &[Interface], env: &Environment) -> Result<Vec<Interface>> {
+    let (entries, ipv4) = (entries()?, env.text("NCCL_SOCKET_FAMILY").and_then(is_ipv4));
+    let (mut all, mut further) = (Vec::new(), Vec::new());
+    for old in chosen {
+        let own = entries.iter().filter(|entry| entry.name == old.name);
+        let mut addresses: Vec<_> = own.filter_map(|entry| entry.address_of(ipv4)).collect();
+        addresses.sort_by_key(|&(ip, _)| (ip != old.address.ip(), link_local(ip)));
+        let renew = |&(ip, prefix_len): &(IpAddr, u8)| Interface {
+            device: old.device.clone(),
+            ..describe(&old.name, ip, prefix_len)
+        };
+        all.push(addresses.first().map_or_else(|| old.clone(), renew));
+        let useful = |(ip, _): &&(IpAddr, u8)| !(link_local(*ip) || ip.is_loopback());
+        let others = addresses.iter().skip(1).filter(useful);
+        further.extend(others.take(FURTHER_ADDRESSES).map(renew));
+    }
+    all.append(&mut further);
+    Ok(all)
+}
+
+/// These `addresses` of this host, each with the length of its subnet's prefix.
+pub fn subnets_of(addresses: &[IpAddr]) -> Vec<ipnet::IpNet> {
+    let own = entries().into_iter().flatten().filter_map(|it| it.address);
+    own.filter(|(ip, _)| addresses.contains(ip) && !link_local(*ip))
+        .filter_map(|(ip, prefix_len)| ipnet::IpNet::new(ip, prefix_len).ok())
+        .collect()
 }
 
 fn apply_filter(candidates: &mut [Candidate], text: &str, list: &NameList) {
@@ -192,12 +250,15 @@ struct Entry {
     address: Option<(IpAddr, u8)>,
 }
 
+impl Entry {
+    /// Its address, unless `ipv4` asks for the other family.
+    fn address_of(&self, ipv4: Option<bool>) -> Option<(IpAddr, u8)> {
+        (self.address).filter(|(ip, _)| ipv4.is_none_or(|ipv4| ipv4 == ip.is_ipv4()))
+    }
+}
+
 fn candidates(entries: &[Entry], ipv4: Option<bool>, root: Option<IpAddr>) -> Vec<Candidate> {
-    let address = |entry: &Entry| {
-        let (ip, prefix_len) = entry.address?;
-        ipv4.is_none_or(|ipv4| ipv4 == ip.is_ipv4())
-            .then_some((ip, prefix_len))
-    };
+    let address = |entry: &Entry| entry.address_of(ipv4);
     // The first record of each name wins, and the sort is stable: NCCL's order, but an address
     // that only neighbours can reach comes last. One on the root's subnet comes first, unless
     // InfiniBand is chosen anyway.
@@ -209,7 +270,7 @@ fn candidates(entries: &[Entry], ipv4: Option<bool>, root: Option<IpAddr>) -> Ve
     });
 
     let mut candidates: Vec<Candidate> = Vec::new();
-    for entry in entries {
+    for entry in &entries {
         if candidates.iter().any(|c| c.interface.name == entry.name) {
             continue;
         }
@@ -224,11 +285,16 @@ fn candidates(entries: &[Entry], ipv4: Option<bool>, root: Option<IpAddr>) -> Ve
         } else {
             Some("no address")
         };
-        let (ip, prefix_len) = address(entry).unwrap_or((IpAddr::from([0; 4]), 0));
-        let (interface, speed) = describe(&entry.name, ip, prefix_len);
+        // No other host reaches 127.0.0.1, but a host's routed address is often beside it.
+        let own = entries.iter().filter(|other| other.name == entry.name);
+        let best = own
+            .filter_map(|it| address(it))
+            .min_by_key(|(ip, _)| ip.is_loopback());
+        let (ip, prefix_len) = best.unwrap_or((IpAddr::from([0; 4]), 0));
+        let interface = describe(&entry.name, ip, prefix_len);
         candidates.push(Candidate {
+            speed: interface.speed,
             interface,
-            speed,
             unused: unused.map(String::from),
             tunnel: entry.flags & libc::IFF_POINTOPOINT != 0,
         });
@@ -236,8 +302,7 @@ fn candidates(entries: &[Entry], ipv4: Option<bool>, root: Option<IpAddr>) -> Ve
     candidates
 }
 
-/// The interface, and its speed if that is known.
-fn describe(name: &str, ip: IpAddr, prefix_len: u8) -> (Interface, Option<u32>) {
+fn describe(name: &str, ip: IpAddr, prefix_len: u8) -> Interface {
     let index = query(name, libc::SIOCGIFINDEX as _).unwrap_or(0);
     let mut device = Device::new(name, 0, UNKNOWN_SPEED);
     let mut speed = None;
@@ -250,7 +315,7 @@ fn describe(name: &str, ip: IpAddr, prefix_len: u8) -> (Interface, Option<u32>) 
         device.numa_node =
             (device.pci_path.as_ref()).and_then(|pci| number(&pci.join("numa_node")));
     }
-    let interface = Interface {
+    Interface {
         name: name.into(),
         index,
         address: match ip {
@@ -259,9 +324,10 @@ fn describe(name: &str, ip: IpAddr, prefix_len: u8) -> (Interface, Option<u32>) 
         },
         prefix_len,
         mtu: query(name, libc::SIOCGIFMTU as _).unwrap_or(0),
+        speed,
+        bridge: sysfs.join("bridge").exists(),
         device,
-    };
-    (interface, speed)
+    }
 }
 
 /// The number in a sysfs file; `None` also for the -1 that means unknown.
@@ -295,11 +361,12 @@ fn query(name: &str, request: libc::Ioctl) -> Option<u32> {
     }
 }
 
-fn entries() -> io::Result<Vec<Entry>> {
+fn entries() -> Result<Vec<Entry>> {
     let mut list = ptr::null_mut();
     // SAFETY: `list` is a valid place for the result.
     if unsafe { libc::getifaddrs(&mut list) } != 0 {
-        return Err(io::Error::last_os_error());
+        let cause = io::Error::last_os_error();
+        return Err(Error::os("cannot list network interfaces", cause));
     }
     let mut entries = Vec::new();
     // SAFETY: the records, and the names and addresses that they point to, live until freed here.

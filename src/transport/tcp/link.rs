@@ -30,6 +30,7 @@ pub struct TcpLink {
     socket: Fd<Socket>,
     splicer: Splicer,
     carries_pieces: bool,
+    lends: bool,
     /// The host's choice is BBR, and this link has not been put back on it.
     owes_bbr: bool,
     /// When the kernel was first seen retrying.
@@ -45,6 +46,7 @@ impl TcpLink {
             socket,
             splicer: Splicer::new(pipes),
             carries_pieces: false,
+            lends: false,
             retrying_since: None,
             pace: None,
         }
@@ -173,9 +175,9 @@ impl Link for TcpLink {
     fn send_stable(&mut self, header: &[u8], payload: &[u8]) -> Result<usize> {
         if !std::mem::replace(&mut self.carries_pieces, true) {
             // Dropping the link must take lent pages back from the kernel, not go on sending them.
-            self.socket.set_linger(Some(Duration::ZERO))?;
+            self.lends = self.socket.set_linger(Some(Duration::ZERO)).is_ok();
         }
-        if payload.len() < SMALLEST_LOAN || !self.splicer.is_usable() {
+        if payload.len() < SMALLEST_LOAN || !self.lends || !self.splicer.is_usable() {
             return self.send(&[IoSlice::new(header), IoSlice::new(payload)]);
         }
         if !self.flush()? {

@@ -4,6 +4,7 @@ mod arrival;
 mod congestion;
 pub mod interfaces;
 mod link;
+mod routes;
 mod splice;
 
 use std::io;
@@ -14,6 +15,7 @@ use std::time::Duration;
 
 use interfaces::Interface;
 use link::TcpLink;
+pub(crate) use routes::Routes;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use super::{Device, Link, LinkOptions, LinkStatus, Transport};
@@ -77,12 +79,10 @@ impl Tcp {
         family: SocketAddr,
         options: &LinkOptions,
     ) -> Result<Box<dyn Link>> {
-        let prepare = || {
-            socket.set_tcp_nodelay(true)?;
-            socket.set_tcp_keepalive(&self.keepalive)?;
-            set_traffic_class(&socket, family, options)
-        };
-        prepare().map_err(|cause| Error::os("cannot set up a socket", cause))?;
+        // A sandbox may refuse any of these, and the link works without them.
+        let _ = socket.set_tcp_nodelay(true);
+        let _ = socket.set_tcp_keepalive(&self.keepalive);
+        let _ = set_traffic_class(&socket, family, options);
         Ok(Box::new(TcpLink::new(socket, self.pipes.clone())))
     }
 
@@ -94,20 +94,8 @@ impl Tcp {
         for port in ports.clone().chain(ports) {
             let mut address = interface.address;
             address.set_port(port);
-            let socket = open(address)?;
-            let listen = || {
-                socket.set_reuse_address(true)?;
-                // The address may be away for a moment, with its link.
-                socket.set_freebind_v4(true)?;
-                socket.bind(&address.into())?;
-                socket.listen(i32::MAX)?;
-                socket
-                    .local_addr()?
-                    .as_socket()
-                    .ok_or(io::Error::from(io::ErrorKind::InvalidData))
-            };
-            match listen() {
-                Ok(address) => return Ok(Listener { socket, address }),
+            match self.bind(open(address)?, device, address, false) {
+                Ok(listener) => return Ok(listener),
                 Err(cause) if cause.kind() == io::ErrorKind::AddrInUse && range.is_some() => {}
                 Err(cause) => {
                     return Err(Error::os(
@@ -124,6 +112,58 @@ impl Tcp {
             interface.address.ip(),
             interface.name
         )))
+    }
+
+    fn bind(
+        &self,
+        socket: Fd<Socket>,
+        device: usize,
+        address: SocketAddr,
+        tied: bool,
+    ) -> io::Result<Listener> {
+        let _ = socket.set_reuse_address(true);
+        // The address may be away for a moment, with its link.
+        let _ = socket.set_freebind_v4(true);
+        if tied {
+            socket.set_reuse_port(true)?;
+            socket.bind_device(Some(self.interfaces[device].name.as_bytes()))?;
+        }
+        socket.bind(&address.into())?;
+        socket.listen(i32::MAX)?;
+        let address = socket
+            .local_addr()?
+            .as_socket()
+            .ok_or(io::ErrorKind::InvalidData)?;
+        Ok(Listener {
+            socket,
+            address,
+            device,
+            tied,
+        })
+    }
+
+    /// With two devices on a subnet, a listener's answers would all leave by the first. This makes
+    /// a second listener on its port, tied to its device, which takes the calls that come in there.
+    pub fn tie(&self, listener: &Listener) -> Option<Listener> {
+        let (address, own) = (listener.address, &self.interfaces[listener.device]);
+        let is_rival = |other: &Interface| other.name != own.name && other.reaches(address.ip());
+        // One on a link-local address is tied already.
+        let scoped = matches!(address, SocketAddr::V6(address) if address.scope_id() != 0);
+        if scoped || !self.interfaces.iter().any(is_rival) {
+            return None;
+        }
+        // Set only now, or the port might have been another process's.
+        listener.socket.set_reuse_port(true).ok()?;
+        self.bind(open(address).ok()?, listener.device, address, true)
+            .ok()
+    }
+
+    /// Replaces a listener that was destroyed from outside, as by `ss -K`. Peers know only its port.
+    pub fn listen_again(&self, old: &Listener) -> Result<Listener> {
+        let socket = open(old.address)?;
+        let _ = socket.set_reuse_port(old.socket.reuse_port().unwrap_or(false));
+        (self.bind(socket, old.device, old.address, old.tied))
+            .map_err(|cause| Error::os(format_args!("cannot listen on {}", old.address), cause))
     }
 
     /// The next connection that is waiting at `listener`, and where it comes from.
@@ -213,13 +253,15 @@ impl Transport for Tcp {
     }
 
     fn link(&self, device: usize, options: &LinkOptions) -> Result<Box<dyn Link>> {
-        let Interface { name, address, .. } = &self.interfaces[device];
+        let interface @ Interface { name, address, .. } = &self.interfaces[device];
         let socket = open(*address)?;
         let bind = || {
-            match socket.bind_device(Some(name.as_bytes())) {
-                // Before Linux 5.7 this takes a privilege. The source address then has to do.
-                Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {}
-                bound => bound?,
+            // Before Linux 5.7 this takes a privilege. The source address then has to do.
+            if !interface.is_loopback()
+                && let Err(cause) = socket.bind_device(Some(name.as_bytes()))
+                && cause.raw_os_error() == Some(libc::ENODEV)
+            {
+                return Err(cause);
             }
             // Choosing the port at `connect` lets one port serve many peers. Emulators lack this.
             let _ = link::set_option(&socket, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
@@ -258,6 +300,9 @@ fn set_traffic_class(socket: &Socket, family: SocketAddr, options: &LinkOptions)
 pub(crate) struct Listener {
     socket: Fd<Socket>,
     pub address: SocketAddr,
+    /// Its place among the interfaces.
+    pub device: usize,
+    tied: bool,
 }
 
 impl AsFd for Listener {

@@ -59,9 +59,13 @@ impl Pipe {
             libc::fcntl(write.as_raw_fd(), libc::F_SETPIPE_SZ, PIPE_SIZE);
             libc::fcntl(write.as_raw_fd(), libc::F_GETPIPE_SZ)
         };
+        // A sandbox may allow `vmsplice` and refuse `splice`, which must be known before a loan.
+        // SAFETY: it moves nothing.
+        let allowed = unsafe { libc::splice(-1, null_mut(), -1, null_mut(), 0, 0) } == 0
+            || io::Error::last_os_error().raw_os_error() == Some(libc::EBADF);
         PIPES.fetch_add(1, Relaxed);
         let held = 0;
-        Some(Self { read, write, held }).filter(|_| size >= SMALLEST_PIPE)
+        Some(Self { read, write, held }).filter(|_| allowed && size >= SMALLEST_PIPE)
     }
 }
 

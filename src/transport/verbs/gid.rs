@@ -27,7 +27,7 @@ pub struct Gid {
 }
 
 impl Gid {
-    fn ip(&self) -> IpAddr {
+    pub fn ip(&self) -> IpAddr {
         Ipv6Addr::from(self.raw).to_canonical()
     }
 

@@ -117,6 +117,12 @@ impl Transport for Verbs {
         Ok(Some(region))
     }
 
+    fn addresses(&self, device: usize) -> Vec<std::net::IpAddr> {
+        let offer = |port: &Port| gid::offer(port, &port.active()?, &self.config);
+        let gids = self.port(device).and_then(offer).unwrap_or_default();
+        gids.iter().map(gid::Gid::ip).collect()
+    }
+
     fn health(&self, device: usize) -> Health {
         self.port(device).map_or_else(Health::Fatal, Port::health)
     }
