@@ -18,6 +18,7 @@ RELEASE := $(TARGET_DIR)/release
 PORTABLE = $(TARGET_DIR)/$(ARCH)-unknown-linux-gnu/$(PROFILE:dev=debug)
 
 .PHONY: build demo test test-gpu test-rdma optimised-tests test-install lint
+.PHONY: test-simulation
 .PHONY: test-kit test-released test-loom test-miri test-asan test-tsan build-aarch64 test-aarch64
 .PHONY: bench-networks install uninstall portable wheel deb dist
 
@@ -56,6 +57,10 @@ test-released:
 	cd "$(TARGET_DIR)/$(RELEASED)" && cargo build --locked --target-dir target
 	RELEASED="$(TARGET_DIR)/$(RELEASED)/target/debug/librustnet.so" \
 		cargo test --workspace --locked --test released_real -- --nocapture
+
+# For many more SEEDS, add OPTIONS=--release.
+test-simulation:
+	SEEDS=$${SEEDS:-0..10000} cargo test --workspace --locked $(OPTIONS) --lib simulation
 
 test-loom:
 	cargo test --locked --manifest-path tests/loom/Cargo.toml --target-dir "$(TARGET_DIR)/loom"

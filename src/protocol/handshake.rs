@@ -21,8 +21,8 @@ pub(super) const NOISE: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 /// An ephemeral key and a tag.
 const NOISE_LEN: usize = 48;
 const SIGNATURE: usize = 32;
-/// Several times what a shaper lets through in a burst.
-const PADDING: usize = 1 << 20;
+/// Several times what a shaper lets through in a burst. The simulation's packets are small.
+const PADDING: usize = if cfg!(test) { 4 << 10 } else { 1 << 20 };
 
 pub type SessionId = [u8; 16];
 

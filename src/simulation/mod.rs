@@ -93,6 +93,7 @@ fn every_schedule_keeps_every_invariant() {
         "lanes that could not be had",
         "links that lost their completions",
         "pieces lent to lanes",
+        "races",
         "recoveries",
         "replayed handshakes",
         "requests that crossed, came late or probed",

@@ -23,6 +23,8 @@ use crate::transport::tcp::interfaces::Interface;
 pub struct Site {
     pub settings: Arc<Settings>,
     pub nics: usize,
+    /// The NIC that NCCL names is much slower than the other, so paths are raced.
+    pub uneven: bool,
     pub fabric: bool,
     pub gpu: bool,
     pub start: Instant,
@@ -47,7 +49,10 @@ pub struct Rank {
 impl Rank {
     pub fn new(site: &Site, host: Host, cut: Cut, rng: &mut Rng) -> Self {
         let (number, network) = (host.rank, host.network.clone());
-        let interface = |nic| Interface::imagine(nic, address((number, nic)));
+        let interface = |nic| Interface {
+            speed: site.uneven.then_some([1000, 100_000][nic]),
+            ..Interface::imagine(nic, address((number, nic)))
+        };
         let interfaces: Vec<_> = (0..site.nics).map(interface).collect();
         let tcp = Arc::new(Tcp::new(&[], site.settings.peer_timeout));
         let fabric = (site.fabric).then(|| Arc::new(host.clone()) as Arc<dyn Transport>);

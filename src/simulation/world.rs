@@ -29,6 +29,8 @@ const DEADLINE: u64 = 400 * SECOND;
 const LATENESS: u64 = 45_000;
 /// Round trips until a comm is open, on TCP and on a fabric, and the time that threads may add.
 const SET_UP: ([u64; 2], u64) = ([12, 28], 30_000);
+/// What a race adds: round trips, and dials.
+const RACE: (u64, u64) = (80, 20);
 
 /// What the log says, and what is counted for it.
 const LINES: [(&str, &str); 8] = [
@@ -112,7 +114,8 @@ impl World {
             compress: (rng.u8(..4) == 0).then_some(Compress::On),
             ..Settings::default()
         };
-        let site = Site {
+        let mut site = Site {
+            uneven: false,
             settings: Arc::new(settings),
             nics: if story == Story::BadPort {
                 2
@@ -123,6 +126,9 @@ impl World {
             gpu: plans[0].gpu.0,
             start: Instant::now(),
         };
+        let plain = !(site.fabric || matches!(story, Story::BadPort | Story::Crowded));
+        site.uneven = plain && site.nics == 2 && rng.u8(..6) == 0;
+        let best_route = if site.uneven { "eth1" } else { "eth0" };
         let (one_sided, links_per_device) = (rng.u8(..8) > 0, rng.usize(1..=3));
         let rank = |rank| {
             let host = Host {
@@ -160,7 +166,7 @@ impl World {
             faults_left,
             next_fault: tick * rng.u64(1..80),
             healed: 0,
-            best_route: "eth0",
+            best_route,
             timed_flush: story != Story::Chaos || rng.bool(),
             rng,
         }
@@ -443,7 +449,8 @@ impl World {
         let network = &mut *self.network.get();
         if self.story == Story::Calm && orderly {
             let round_trip = 2 * network.topology.delay + network.topology.longest_wait;
-            let bound = SET_UP.0[usize::from(self.site.fabric)] * round_trip + SET_UP.1;
+            let race = if self.site.uneven { RACE } else { (0, 0) };
+            let bound = (SET_UP.0[usize::from(self.site.fabric)] + race.0) * round_trip + SET_UP.1;
             let slowest = (self.comms.iter().filter(|comm| !comm.plan.follows))
                 .map(|comm| comm.set_up)
                 .max()
@@ -454,7 +461,7 @@ impl World {
             );
             let dials = network.tally["dials"];
             assert!(
-                dials <= 6 * self.comms.len() as u64,
+                dials <= (6 + race.1) * self.comms.len() as u64,
                 "set-up took {dials} dials"
             );
         }
@@ -467,6 +474,9 @@ impl World {
                 !orderly || epochs.max() <= Some(8),
                 "traffic keeps changing its path"
             );
+        }
+        if self.site.uneven {
+            network.count("races");
         }
         if self.ranks.len() > 2 {
             network.count("schedules with more than two ranks");

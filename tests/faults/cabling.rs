@@ -74,6 +74,7 @@ fn neighbours_take_their_cable_whichever_devices_are_named() -> Result<()> {
         let mut job = Job::start(&site.ranks_at(&NAMES[..3]), 3)?;
         for devices in [(0, 0), (1, 1), (0, 2), (2, 1)] {
             job.restart(-1)?;
+            job.resume()?;
             for host in 0..3 {
                 job.join((host, devices.0), ((host + 1) % 3, devices.1), Sizes::Large)?;
             }
@@ -85,7 +86,7 @@ fn neighbours_take_their_cable_whichever_devices_are_named() -> Result<()> {
             }
             job.drain()?;
         }
-        job.undisturbed()
+        job.unwarned()
     })
 }
 

@@ -75,7 +75,7 @@ fn an_interfaces_second_address_counts_and_so_do_new_ones() -> Result<()> {
             &job.lines(0, " takes ").concat(),
             &["to 10.0.0.2:", "to 10.7.0.2:"],
         )?;
-        job.undisturbed()
+        job.unwarned()
     })
 }
 
@@ -151,7 +151,7 @@ fn calls_that_only_make_it_faster_may_be_refused() -> Result<()> {
             (libc::SYS_sched_getaffinity, None),
         ] {
             let attempt = || {
-                let mut job = Job::start(&site.ranks(2), 2)?;
+                let mut job = Job::start(&site.ranks(2).env("RUSTNET_METRICS", "off"), 2)?;
                 job.order_all(|| Order::Finalize)?;
                 job.order_all(|| Order::Refuse(call, argument.map(|it| it as u32)))?;
                 job.restart(-1)?;

@@ -65,6 +65,7 @@ impl Site {
     /// A rank on each of `hosts`, with no filter on its interfaces.
     pub fn ranks_at(&self, hosts: &[&str]) -> Launch {
         let launch = Launch::this_test(hosts.len()).deadline(seconds(120.0));
+        let launch = launch.env_remove("NCCL_SOCKET_IFNAME");
         hosts.iter().enumerate().fold(launch, |launch, (rank, &host)| {
             let script = format!(r#"hostname host-{host}; exec setpriv --bounding-set=-all --inh-caps=-all "$0" "$@""#);
             let prefix = ["ip", "netns", "exec", host, "unshare", "--uts", "sh", "-ec", &script];
@@ -335,7 +336,15 @@ impl Job {
 
     /// Fails if a rank has replaced a connection or warned of anything.
     pub fn undisturbed(&self) -> Result<()> {
-        let alarms = |rank| [self.lines(rank, "reconnect"), self.warnings(rank)].concat();
+        self.check_alarms(|rank| [self.lines(rank, "reconnect"), self.warnings(rank)].concat())
+    }
+
+    /// Fails if one has warned. Ending comms with open receives does replace connections.
+    pub fn unwarned(&self) -> Result<()> {
+        self.check_alarms(|rank| self.warnings(rank))
+    }
+
+    fn check_alarms<'a>(&self, alarms: impl Fn(usize) -> Vec<&'a str>) -> Result<()> {
         let alarms: Vec<_> = (0..self.ranks.len()).flat_map(alarms).collect();
         ensure!(alarms.is_empty(), "{alarms:#?}");
         Ok(())

@@ -26,6 +26,9 @@ use crate::{Error, ErrorKind, Result};
 pub const STALE: &str =
     "the handle is stale: its listener was closed, as after an abort on that rank; see its log";
 
+/// A race that the peer did not answer is repeated, up to so many in all.
+const RACES: u8 = 3;
+
 pub enum State {
     /// It has not dialled or been dialled yet.
     New,
@@ -69,6 +72,8 @@ pub struct Life {
     health: Health,
     fabric: Option<Fabric>,
     wasted: WastedEpochs,
+    /// How many races there have been, and whether another is due once the peer answers.
+    races: (u8, bool),
     /// This end dialled the latest epoch, so the peer is known to have reached it.
     dialled: bool,
     sampled: Instant,
@@ -86,6 +91,7 @@ impl Life {
             health: Health::new(now),
             fabric: None,
             wasted: WastedEpochs::default(),
+            races: (0, false),
             dialled: false,
             sampled: now,
             bulk: (None, now, now),
@@ -153,11 +159,12 @@ impl Life {
         if matches!(self.state, State::New)
             && let Some(race) = Race::new(&mut self.paths, cx)
         {
-            self.state = State::Racing(race);
+            (self.state, self.races.0) = (State::Racing(race), self.races.0 + 1);
         }
         if let State::Racing(race) = &mut self.state
             && race.tick(&mut self.paths, cx)
         {
+            self.races.1 = !race.has_begun() && self.races.0 < RACES;
             self.state = State::New;
         }
         let wanted = self.reason_to_search(cx);
@@ -226,7 +233,13 @@ impl Life {
             _ => return Ok(()),
         };
         if let Some(at) = search.tick(reason, &mut self.paths, &mut self.health, cx)? {
-            self.request(at, cx);
+            if std::mem::take(&mut self.races.1) {
+                self.paths.reset(Duration::ZERO, cx);
+                self.state = State::New;
+                cx.wake(cx.now);
+            } else {
+                self.request(at, cx);
+            }
             return Ok(());
         }
         match (reason, &mut self.fabric) {

@@ -79,6 +79,11 @@ impl Race {
         })
     }
 
+    /// Whether the peer has answered at all.
+    pub fn has_begun(&self) -> bool {
+        self.began.is_some()
+    }
+
     fn lead(&self) -> u32 {
         self.entrants.iter().map(|it| it.probes).max().unwrap_or(0)
     }
@@ -120,7 +125,10 @@ impl Race {
                         cx,
                     );
                 }
-                Phase::Ready if trusted => return true,
+                Phase::Ready if trusted => {
+                    self.began = Some(cx.now);
+                    return true;
+                }
                 Phase::Ready => {
                     entrant.greeted = true;
                     self.began.get_or_insert(cx.now);
@@ -154,9 +162,10 @@ impl Race {
         let slow = (self.entrants.iter()).filter(|it| it.on_link && it.greeted && !is_fast(it));
         let slow: Vec<_> = slow.map(|it| it.route).collect();
         let is_absent = |(place, it): &(usize, &Entrant)| {
-            let trusted = self.routed && *place == 0 && (!direct || is_outclassed(best, it.speed));
-            let failed = it.probes == 0 && paths.all[it.at].dial.error.is_some();
-            failed && able(it) && (it.on_link || trusted)
+            let faster = is_outclassed(best, it.speed);
+            let trusted = self.routed && *place == 0 && (!direct || faster);
+            let failed = faster || paths.all[it.at].dial.error.is_some();
+            it.probes == 0 && failed && able(it) && (it.on_link || trusted)
         };
         let absent = self.entrants.iter().enumerate().filter(is_absent);
         let absent = absent.map(|(_, it)| it.route).collect();
