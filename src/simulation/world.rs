@@ -144,7 +144,9 @@ impl World {
         };
         let mut ranks: Vec<_> = (0..count).map(rank).collect();
         let tick = (2 * network.get().topology.delay / 3).max(20);
-        let callers = |plan: plan::Plan| {
+        let callers = |mut plan: plan::Plan| {
+            // Traffic that is paced must last for as many round trips on a far path.
+            plan.pace = plan.pace.max(12 * tick * plan.pace.min(1));
             let receiver = &mut ranks[plan.to];
             Callers::new(plan, receiver, &network, tick, rng.fork())
         };
@@ -181,11 +183,6 @@ impl World {
             );
             turns += 1;
             assert!(turns < 200_000, "it spins");
-            // Some comms wait for others to close.
-            let count = self.comms.iter().filter(|comm| comm.is_over()).count();
-            if std::mem::replace(&mut over, count) < count {
-                self.ranks.iter_mut().for_each(|rank| rank.due = self.now);
-            }
             if self.faults_left > 0 && self.now >= self.next_fault {
                 self.faults_left -= 1;
                 self.disturb();
@@ -209,6 +206,12 @@ impl World {
                 DEADLINE
             };
             (0..self.ranks.len()).for_each(|rank| next = next.min(self.step(rank)));
+            // Some comms wait for others to close.
+            let count = self.comms.iter().filter(|comm| comm.is_over()).count();
+            if std::mem::replace(&mut over, count) < count {
+                next = next.min(self.now + 1);
+                self.ranks.iter_mut().for_each(|rank| rank.due = next);
+            }
             let mut network = self.network.get();
             network.run(next);
             self.now = network.now;

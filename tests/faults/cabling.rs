@@ -98,6 +98,12 @@ fn two_cables_to_a_neighbour_are_both_used() -> Result<()> {
         job.both_ways(1, Sizes::Large)?;
         for host in 0..2 {
             let cables = [0, 1].map(|n| towards(1 - host, n));
+            // Then one cable is too little even for a busy machine.
+            for cable in &cables {
+                let slower =
+                    format!("tc qdisc change dev {cable} root tbf rate 60mbit burst 32k limit 8m");
+                site.sh(NAMES[host], &slower)?;
+            }
             let shares = shares(site, &mut job, host, &[&cables[0], &cables[1], "mgmt"])?;
             let even = shares[0].min(shares[1]) > 0.2 && shares[2] < 0.01;
             ensure!(even, "{shares:?}\n{}", job.story());

@@ -26,7 +26,7 @@ use crate::{Error, ErrorKind, Result};
 pub const STALE: &str =
     "the handle is stale: its listener was closed, as after an abort on that rank; see its log";
 
-/// A race that the peer did not answer is repeated, up to so many in all.
+/// A race without a winner is repeated, up to so many in all.
 const RACES: u8 = 3;
 
 pub enum State {
@@ -164,7 +164,7 @@ impl Life {
         if let State::Racing(race) = &mut self.state
             && race.tick(&mut self.paths, cx)
         {
-            self.races.1 = !race.has_begun() && self.races.0 < RACES;
+            self.races.1 = !race.has_winner() && self.races.0 < RACES;
             self.state = State::New;
         }
         let wanted = self.reason_to_search(cx);

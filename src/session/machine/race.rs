@@ -79,9 +79,8 @@ impl Race {
         })
     }
 
-    /// Whether the peer has answered at all.
-    pub fn has_begun(&self) -> bool {
-        self.began.is_some()
+    pub fn has_winner(&self) -> bool {
+        self.lead() > 0
     }
 
     fn lead(&self) -> u32 {
@@ -126,7 +125,7 @@ impl Race {
                     );
                 }
                 Phase::Ready if trusted => {
-                    self.began = Some(cx.now);
+                    entrant.probes = 1;
                     return true;
                 }
                 Phase::Ready => {
@@ -144,6 +143,12 @@ impl Race {
         }
         if !running && self.lead() > 0 {
             self.finish(paths, cx);
+        } else if !running {
+            // Link speeds are all that is known.
+            let best = self.entrants.iter().map(|it| it.speed).max().flatten();
+            let able = (self.entrants.iter()).filter(|it| !is_outclassed(it.speed, best));
+            paths.reset(Duration::ZERO, cx);
+            paths.favour(able.map(|it| it.route).collect(), Vec::new(), cx);
         }
         !running
     }

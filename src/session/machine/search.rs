@@ -260,8 +260,8 @@ impl Search {
                  them, add routes, or name an interface that they share in NCCL_SOCKET_IFNAME"
             ),
             None if dialled_by_peer && !(dead || likely) => format!(
-                "it has dialled this host, but cannot be dialled; tried {tried}; if it is still \
-                 up, it is behind NAT or a one-way filter, and must accept connections too"
+                "unreachable for {time:.1?}; tried {tried}; it has dialled this process, so if it \
+                 is still up it cannot be dialled, as behind NAT; it must accept connections too"
             ),
             _ if !(dead || likely) => format!(
                 "unreachable for {time:.1?}{cause}; tried {tried}; \
