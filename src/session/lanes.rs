@@ -263,8 +263,8 @@ impl Lanes {
             Compress::Off => None,
         };
 
-        // Each member of a fused device gets as many.
-        let stride = state.session.device.members.len().max(1);
+        // Each member of a fused device gets as many, and so does each cable to the peer.
+        let stride = state.observed.routes.max(1);
         let fit = |count: usize| count.next_multiple_of(stride).min(means.most_lanes);
         let (used, kept) = settings.flows.map_or(self.path.lanes(means), |it| (it, it));
         let open = state.lanes_going(true).count();

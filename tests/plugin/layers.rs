@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 /// Each may import only those before it. `docs/architecture.md` says what they do.
-const LAYERS: &str = "codec settings sys events transport plugin memory budget devices tuner \
+const LAYERS: &str = "codec settings sys events transport plugin memory budget path devices tuner \
                       protocol session progress metrics net gin abi simulation";
 
 /// Imports that still point the wrong way. None may be added.

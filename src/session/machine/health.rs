@@ -122,8 +122,14 @@ impl Health {
         }
         let age = cx.now - since;
         if age >= cx.time(LOSS_WINDOW) && (window.sent >= ENOUGH || age >= CONGESTION) {
-            let lossy = window.sent >= ENOUGH && before.loss().min(window.loss()) >= LOSSY;
-            self.loss = if lossy { window.loss() as u8 } else { 0 };
+            // It takes two windows to clear a path too: a busy host's late acknowledgements look
+            // like a queue, and would start the search for another path over and over.
+            let loss = match self.loss {
+                0 if window.sent < ENOUGH => 0,
+                0 => before.loss().min(window.loss()),
+                _ => before.loss().max(window.loss()),
+            };
+            self.loss = if loss >= LOSSY { loss as u8 } else { 0 };
             self.windows = ([window, Window::default()], cx.now);
         }
     }

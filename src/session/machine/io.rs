@@ -153,6 +153,8 @@ pub struct Observed {
     /// Empty while there is no link.
     pub transport: &'static str,
     pub route: String,
+    /// How many routes the lanes are spread over.
+    pub routes: usize,
     pub round_trip: Option<Duration>,
     pub retransmissions: u64,
     pub recoveries: u64,

@@ -22,7 +22,7 @@ pub struct Lanes {
 }
 
 impl Lanes {
-    /// Lanes are spread over `routes`, one for each member of the device.
+    /// Lanes are spread over `routes`, one for each member of the device or cable to the peer.
     pub fn tick(&mut self, demand: Demand, routes: &[Route], small_packets: bool, cx: &mut Cx<'_>) {
         let wanted = demand.lanes_wanted;
         let mut room = wanted.saturating_sub(demand.lanes_open.count_ones() as usize);

@@ -150,6 +150,7 @@ impl Life {
                 Some(route) => socket::tick(&mut epoch.socket, route, cx),
                 None => epoch.socket.close(Duration::ZERO, cx),
             }
+            cx.observed.routes = epoch.lane_routes.len();
             if !epoch.on_fabric && !cx.shared.held && cx.mux.is_resumed() {
                 let (routes, small) = (&epoch.lane_routes, self.health.small_packets);
                 epoch.lanes.tick(demand, routes, small, cx);
