@@ -6,6 +6,7 @@ use std::sync::{MutexGuard, mpsc};
 
 use super::topology::{FABRIC_PORT, Port};
 use super::wire::{Item, Network, Shared, some};
+use crate::budget::Budget;
 use crate::progress::{self, Connecting};
 use crate::protocol::blocks::{FABRIC, key};
 use crate::session::Session;
@@ -217,7 +218,14 @@ impl Link for Plug {
     }
 
     fn send_stable(&mut self, header: &[u8], payload: &[u8]) -> Result<usize> {
-        self.network.count("pieces lent to lanes");
+        let (mut network, bytes) = (self.network.get(), payload.as_ptr_range());
+        let holds = |it: &Budget| it.holder(bytes.start.addr()..bytes.end.addr()).is_some();
+        let what = match network.ledger.budgets.iter().any(holds) {
+            true => "pieces sent from a copy",
+            false => "pieces lent to lanes",
+        };
+        network.count(what);
+        drop(network);
         self.put(&[header], payload)
     }
 

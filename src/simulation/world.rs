@@ -1,6 +1,7 @@
 //! One schedule: its ranks, what befalls them, and what must be true of it.
 
 use std::io::IoSlice;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -8,7 +9,7 @@ use std::time::Instant;
 use fastrand::Rng;
 
 use super::callers::Callers;
-use super::link::{Host, Plug};
+use super::link::{Host, Plug, address};
 use super::plan::{self, Fate};
 use super::rank::{Rank, Site};
 use super::topology::{FABRIC_PORT, Fault, Trouble};
@@ -339,6 +340,16 @@ impl World {
                     }
                 }
             }
+            (Story::Chaos, 18..22) => {
+                // As when descriptors run short.
+                for session in self.ranks[rank].directory.sessions() {
+                    let mut state = session.lock();
+                    if state.lanes_going(false).count() > 0 {
+                        state.mux.allow_lanes(self.rng.usize(..2));
+                        self.network.count("lanes sent away");
+                    }
+                }
+            }
             (Story::Chaos, _) => drop(self.network.get().harm()),
         }
     }
@@ -418,11 +429,8 @@ impl World {
                 let state = session.lock();
                 assert!(state.mux.open_requests() == 0 && !state.mux.expects_pieces());
                 assert!(state.mux.lane_work() == 0 && !state.mux.has_control_work());
-                let peer = if state.observed.host == "host-0" {
-                    0
-                } else {
-                    1
-                };
+                let is_first = |it: SocketAddr| (0..2).any(|nic| it.ip() == address((0, nic)).ip());
+                let peer = usize::from(!state.observed.address.is_some_and(is_first));
                 let Some(Ending::Failed(error)) = &state.ending else {
                     continue;
                 };

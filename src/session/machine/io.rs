@@ -219,7 +219,7 @@ impl Cx<'_> {
     }
 
     pub fn time(&self, Timer(least, round_trips): Timer) -> Duration {
-        least.max(self.shared.round_trip * round_trips)
+        least.max(least * 7 / 8 + self.shared.round_trip * round_trips)
     }
 
     /// Asks for a tick at `time`.

@@ -39,8 +39,10 @@ pub struct Search {
     pub heard: Instant,
     /// The first and the latest of a run of refusals at an address that is known to be the peer's.
     refused: Option<(Instant, Instant)>,
-    /// Until when a peer that has been stopped may catch up on its silent links.
+    /// Until when silent links may catch up, after the peer was stopped or a queue has gone.
     catch_up: Option<Instant>,
+    /// The last probe on the path in use went through a queue.
+    queued: bool,
 }
 
 impl Search {
@@ -52,6 +54,7 @@ impl Search {
             heard: cx.now,
             refused: None,
             catch_up: None,
+            queued: false,
         }
     }
 
@@ -138,11 +141,12 @@ impl Search {
             Reason::Better | Reason::Lossy => path.clean_probes < CLEAN_PROBES,
             Reason::Silent => {
                 let was_stopped = path.dial.since - path.dial.started >= cx.time(SILENCE);
-                if was_stopped || (health.window_closed && self.catch_up.is_none()) {
-                    self.catch_up = Some(cx.now + cx.time(CATCH_UP));
-                }
                 // A queue explains the silence only if it drops packets, which probes show.
                 let queued = in_use && health.is_queued(&path.dial.reading);
+                let drained = in_use && std::mem::replace(&mut self.queued, queued) && !queued;
+                if was_stopped || ((health.window_closed || drained) && self.catch_up.is_none()) {
+                    self.catch_up = Some(cx.now + cx.time(CATCH_UP));
+                }
                 if queued && path.dial.failures > 0 && path.dial.is_fresh() {
                     health.congest(cx.now);
                 }

@@ -7,7 +7,8 @@ const fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
-/// So long, or so many round trips of the path with its queues, whichever is longer.
+/// So long, and so many round trips of the path with its queues. An eighth of that time is already
+/// meant for them.
 #[derive(Clone, Copy)]
 pub struct Timer(pub Duration, pub u32);
 
@@ -59,7 +60,7 @@ pub const SAMPLE_LANES: Duration = ms(15);
 /// it is known by the next what the silence means.
 pub const SUSPICION: Timer = Timer(ms(300), 3);
 /// Two have, and the links may be replaced.
-pub const SILENCE: Timer = Timer(ms(700), 6);
+pub const SILENCE: Timer = Timer(ms(700), 5);
 /// Six have. A congested path does that to a healthy flow only once in a long while.
 pub const CONGESTED_SILENCE: Timer = Timer(ms(13_000), 64);
 /// A congested path gets several tries at a connection before traffic leaves it.
