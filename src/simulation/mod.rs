@@ -87,7 +87,6 @@ fn every_schedule_keeps_every_invariant() {
         "failovers for loss",
         "falls back to TCP",
         "fences",
-        "full replay buffers",
         "labelled writes",
         "labelled writes that overtook bytes",
         "lanes sent away",

@@ -158,6 +158,8 @@ impl World {
             Story::Stopped => rng.u32(1..4),
             _ => 1,
         };
+        // A queue that is older than the connection cannot be told from distance.
+        let lead_in = u64::from(story == Story::Crowded) * (40 * tick + SET_UP.1);
         Self {
             story,
             site,
@@ -167,7 +169,7 @@ impl World {
             now: 0,
             tick,
             faults_left,
-            next_fault: tick * rng.u64(1..80),
+            next_fault: tick * rng.u64(1..80) + lead_in,
             healed: 0,
             best_route,
             timed_flush: story != Story::Chaos || rng.bool(),

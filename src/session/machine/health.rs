@@ -125,7 +125,7 @@ impl Health {
             // It takes two windows to clear a path too: a busy host's late acknowledgements look
             // like a queue, and would start the search for another path over and over.
             let loss = match self.loss {
-                0 if window.sent < ENOUGH => 0,
+                loss if window.sent < ENOUGH => loss.into(),
                 0 => before.loss().min(window.loss()),
                 _ => before.loss().max(window.loss()),
             };

@@ -127,6 +127,7 @@ impl Paths {
         (self.current, path.worked, path.loss) = (Some(path.route), true, 0);
         path.avoid_until = path.avoid_until.min(path.dial.since);
         let own = path.own;
+        self.all.iter_mut().for_each(|path| path.clean_probes = 0);
         self.all.retain(|path| path.own == own);
         // The kernel's routes serve hosts where nothing else does. Elsewhere they could take
         // traffic to an interface that the filter leaves out.
@@ -195,7 +196,7 @@ impl Paths {
     pub fn reset(&mut self, pause: Duration, cx: &mut Cx<'_>) {
         for path in &mut self.all {
             path.dial.close(pause, cx);
-            (path.dial, path.clean_probes) = (Dial::new(cx.now + pause), 0);
+            path.dial = Dial::new(cx.now + pause);
         }
     }
 

@@ -49,6 +49,10 @@ impl Search {
     pub fn new(paths: &mut Paths, cx: &mut Cx<'_>) -> Self {
         let pause = cx.time(DEFER) * u32::from(!cx.config.initiator);
         paths.reset(pause, cx);
+        // Other paths keep their count, or each spell of silence would put off a move for loss.
+        if let Some(path) = paths.in_use() {
+            path.clean_probes = 0;
+        }
         Self {
             since: cx.now + pause,
             heard: cx.now,
@@ -170,7 +174,7 @@ impl Search {
         let Path {
             dial, clean_probes, ..
         } = &paths.all[at];
-        let limit = CLEAN_PROBE + 3 * dial.reading.status.round_trip.unwrap_or_default();
+        let limit = CLEAN_PROBE + 4 * dial.reading.status.round_trip.unwrap_or_default();
         let clean = dial.reading.status.retransmissions == 0 && cx.now - dial.started < limit;
         let (count, mut again) = (if clean { clean_probes + 1 } else { 0 }, clean);
         self.heard = cx.now;

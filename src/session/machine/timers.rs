@@ -81,7 +81,7 @@ pub const HANG_UP: Timer = Timer(ms(250), 2);
 pub const LOSS_WINDOW: Timer = Timer(ms(1000), 4);
 /// The pause between tries of a path that is not needed at once.
 pub const PROBE_PAUSE: Duration = ms(600);
-/// A probe takes three round trips, and a lost packet adds the kernel's 200 ms.
+/// A probe takes three round trips, and a lost packet adds a fourth and the kernel's 200 ms.
 pub const CLEAN_PROBE: Duration = ms(150);
 /// A path that has failed is avoided for the first time, doubled at each relapse up to the second.
 pub const HOLD_OFF: (Duration, Duration) = (ms(1000), ms(60_000));
