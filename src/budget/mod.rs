@@ -9,10 +9,9 @@ use std::sync::{Arc, Mutex};
 
 pub use blocks::Block;
 
+use crate::settings::DEFAULT_MEMORY;
 use crate::sys::soft_limit;
 
-/// The memory budget unless it is set.
-pub const DEFAULT_MEMORY: usize = 256 << 20;
 /// More lanes than this add nothing, unless there are so many peers that each has just one.
 const ENOUGH_LANES: usize = 1024;
 

@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::window::Span;
 use crate::Result;
 use crate::memory::cuda::{Block, Copier, Ticket};
-use crate::memory::store_fence;
 use crate::sys::lock;
+use crate::sys::store_fence;
 
 /// How far ahead of the oldest signal words are read.
 const LOOK_AHEAD: usize = 64;

@@ -6,6 +6,7 @@
 use super::Span;
 use super::cuda::{Home, Staging};
 use crate::Result;
+use crate::sys::store_fence;
 
 /// The line of NCCL's LL128 protocol. Messages are cut only at multiples of it.
 pub const LINE: usize = 128;
@@ -13,30 +14,6 @@ pub const LINE: usize = 128;
 /// Whether the kernel's socket copy may fill a buffer that is not known to be polled. On x86 it
 /// keeps the order that NCCL's own sockets rely on; elsewhere nothing says so.
 pub const DIRECT_LANDING: bool = cfg!(target_arch = "x86_64");
-
-/// Orders earlier stores before later ones, also as seen by a device.
-#[inline(always)]
-pub fn store_fence() {
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a barrier has no other effect.
-    unsafe {
-        std::arch::asm!("dmb oshst", options(nostack, preserves_flags));
-    }
-    #[cfg(not(target_arch = "aarch64"))]
-    std::sync::atomic::fence(std::sync::atomic::Ordering::Release);
-}
-
-/// Orders earlier loads before all that follows, also against a device's stores.
-#[inline(always)]
-pub fn load_fence() {
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a barrier has no other effect.
-    unsafe {
-        std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
-    }
-    #[cfg(not(target_arch = "aarch64"))]
-    std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
-}
 
 /// Copies `from` to `to` in whole words, with the last word of every line after the rest of it.
 ///

@@ -6,6 +6,6 @@ mod reach;
 mod region;
 
 pub use copy::LINE;
-pub(crate) use copy::{Copier, DIRECT_LANDING, copy_in_order, load_fence, store_fence};
+pub(crate) use copy::{Copier, DIRECT_LANDING, copy_in_order};
 pub use region::{Buffer, Region};
 pub(crate) use region::{Page, Span};

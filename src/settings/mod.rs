@@ -17,6 +17,9 @@ pub(crate) use tuning::Tuning;
 
 use crate::Result;
 
+/// The memory budget unless it is set.
+pub(crate) const DEFAULT_MEMORY: usize = 256 << 20;
+
 /// The settings in force.
 #[derive(Clone)]
 #[non_exhaustive]
@@ -109,7 +112,7 @@ impl Default for Settings {
             port_range: None,
             own_congestion: true,
             flows: None,
-            memory: crate::budget::DEFAULT_MEMORY,
+            memory: DEFAULT_MEMORY,
             compress: None,
             transport: TransportChoice::Auto,
             gin: true,

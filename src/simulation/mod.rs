@@ -19,6 +19,10 @@ use wire::Tally;
 use world::World;
 
 const FAILED: &str = "schedules that failed";
+const CONGESTED: [&str; 2] = [
+    "congestion that was borne",
+    "congestion that raised an alarm",
+];
 /// What an unoptimised build runs in some seconds, and what reaches every rare case.
 const QUICK: u64 = 400;
 const THOROUGH: u64 = 10_000;
@@ -73,6 +77,11 @@ fn every_schedule_keeps_every_invariant() {
     });
     println!("{total:#?}");
     assert_eq!(total.get(FAILED), None);
+    let [borne, alarms] = CONGESTED.map(|what| total.get(what).copied().unwrap_or(0));
+    assert!(
+        alarms <= 1 + borne / 200,
+        "{alarms} false alarms under congestion"
+    );
     // A simulation that has stopped reaching something must not go on passing.
     for what in [
         "changes of way",

@@ -214,6 +214,8 @@ impl Network {
         let silent_for = match end.owed {
             Some(since) if end.is_fabric() || end.timeouts > 1 => now - since,
             Some(since) if end.timeouts == 1 && now - since > FIRST_RETRY => now - since,
+            // A write whose completion is lost stays owed.
+            _ if end.completed < end.landed => now - end.heard,
             _ if window_closed => (now - end.heard).saturating_sub(CLOSED_WINDOW),
             _ => 0,
         };

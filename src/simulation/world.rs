@@ -426,6 +426,7 @@ impl World {
             .iter()
             .all(|comm| comm.plan.fate == Fate::Finished);
         let faultless = matches!(self.story, Story::Calm | Story::Stopped | Story::Crowded);
+        let mut alarmed = false;
         for rank in &self.ranks {
             for session in &rank.sessions {
                 let state = session.lock();
@@ -451,7 +452,12 @@ impl World {
             }
             for (level, line) in lock(&rank.log).iter() {
                 let alarm = *level == Level::Warn || line.starts_with("reconnect");
-                assert!(!(alarm && faultless && orderly), "a false alarm: {line}");
+                alarmed |= alarm && faultless && orderly;
+                // A queue can drop a flow's every retry, and then a probe's, as a fault would.
+                assert!(
+                    !alarmed || self.story == Story::Crowded,
+                    "a false alarm: {line}"
+                );
                 let counted = LINES.iter().filter(|(text, _)| line.contains(text));
                 counted.for_each(|(_, what)| self.network.count(what));
             }
@@ -487,6 +493,9 @@ impl World {
                 !orderly || epochs.max() <= Some(8),
                 "traffic keeps changing its path"
             );
+        }
+        if self.story == Story::Crowded {
+            network.count(super::CONGESTED[usize::from(alarmed)]);
         }
         if self.site.uneven {
             network.count("races");

@@ -1,5 +1,6 @@
 //! The kernel's services, in the forms that living inside someone else's process calls for.
 
+mod barrier;
 pub mod cpu;
 mod fd;
 pub mod heap;
@@ -12,6 +13,7 @@ use std::io;
 use std::sync::{Arc, Barrier};
 use std::thread::JoinHandle;
 
+pub use barrier::{load_fence, store_fence};
 pub use fd::Fd;
 pub use lock::{Lock, lock};
 pub use mailbox::Mailbox;

@@ -96,7 +96,7 @@ fn two_cables_to_a_neighbour_are_both_used() -> Result<()> {
         ring(site, 3, 2)?;
         let mut job = Job::start(&site.ranks_at(&NAMES[..2]), 2)?;
         job.both_ways(1, Sizes::Large)?;
-        for host in 0..2 {
+        for host in [0, 1] {
             let cables = [0, 1].map(|n| towards(1 - host, n));
             // Then one cable is too little even for a busy machine.
             for cable in &cables {

@@ -25,7 +25,7 @@ fn busy_lanes(site: &Site) -> Result<Vec<String>> {
 fn all_lanes_busy(site: &Site, congestion: &str) -> Result<Job> {
     let launch =
         (site.ranks(2).env("NCCL_SOCKET_IFNAME", "eth0")).env("RUSTNET_CONGESTION", congestion);
-    let mut job = Job::flowing(&launch, Sizes::Large)?;
+    let mut job = Job::flowing(&launch.env("RUSTNET_FLOWS", "4"), Sizes::Large)?;
     job.until("four busy lanes", |_| Ok(busy_lanes(site)?.len() == 4))?;
     Ok(job)
 }

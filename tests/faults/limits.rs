@@ -14,7 +14,8 @@ const INIT: Order = Order::Init { traffic_class: -1 };
 #[test]
 fn without_descriptors_new_comms_fail_and_old_ones_live_on() -> Result<()> {
     run(Layout::Rails, |site| {
-        let mut job = Job::flowing(&site.ranks(2), Sizes::Mixed)?;
+        // Lanes that come and go would free descriptors.
+        let mut job = Job::flowing(&site.ranks(2).env("RUSTNET_FLOWS", "2"), Sizes::Mixed)?;
         job.order(0, Order::LimitDescriptors(100))?;
         job.order(0, Order::HoardDescriptors { leave: 0 })?;
         let remedy = ["ncclSystemError", "100 descriptors", "ulimit -n"];

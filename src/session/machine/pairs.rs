@@ -17,6 +17,13 @@ pub fn preferred(ours: &FabricOffer, theirs: &FabricOffer) -> Vec<Pair> {
 
 /// The pairs that share a subnet, if NCCL's do not. Where each cable is a subnet, only these work.
 pub fn cabled(ours: &FabricOffer, theirs: &FabricOffer) -> Vec<Pair> {
+    let addressed = |offer: &FabricOffer, devices: &[usize]| {
+        let has_subnet = |device: &&usize| offer.subnets.iter().any(|it| it.0 == **device);
+        devices.iter().filter(has_subnet).count()
+    };
+    if addressed(ours, &ours.members) == 0 || addressed(theirs, &theirs.members) == 0 {
+        return Vec::new();
+    }
     let mut pairs: Vec<Pair> = Vec::new();
     for &(a, own, prefix_len) in &ours.subnets {
         let near = |ip| ipnet::IpNet::new(own, prefix_len).is_ok_and(|net| net.contains(&ip));
@@ -29,7 +36,7 @@ pub fn cabled(ours: &FabricOffer, theirs: &FabricOffer) -> Vec<Pair> {
         }
     }
     // If every device here has a partner, these are rails, and NCCL has crossed them.
-    pairs.truncate(if pairs.len() < ours.allowed.len() {
+    pairs.truncate(if pairs.len() < addressed(ours, &ours.allowed) {
         MAX_RAILS / 2
     } else {
         0
@@ -80,6 +87,17 @@ mod tests {
             preferred(&offer(&[0], 1, 128), &offer(&[0], 1, usize::MAX)).len(),
             MAX_RAILS
         );
+    }
+
+    #[test]
+    fn a_ring_has_cabled_pairs_and_rails_have_none() {
+        let host = |named: usize, subnets: [u8; 2]| FabricOffer {
+            subnets: Vec::from_iter((0..2).map(|at| (at, [10, 0, subnets[at], 1].into(), 24))),
+            ..offer(&[named], 2, 1)
+        };
+        assert_eq!(cabled(&host(0, [13, 12]), &host(0, [12, 23])), [(1, 0)]);
+        assert_eq!(cabled(&host(1, [13, 12]), &host(0, [12, 23])), []);
+        assert_eq!(cabled(&host(0, [1, 2]), &host(1, [1, 2])), []);
     }
 
     #[test]

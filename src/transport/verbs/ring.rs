@@ -14,7 +14,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::memory::load_fence;
+use crate::sys::load_fence;
 use crate::{Error, Result};
 
 /// Bytes in each direction's ring.
