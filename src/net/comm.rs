@@ -177,9 +177,9 @@ impl RecvComm {
 
     fn test_flush(&self, flusher: &Flusher, slot: u8) -> Result<bool> {
         let state = self.session.lock();
-        // A session that has ended has no rails, and nothing more will come of waiting.
+        // A session that has ended has no fabric links, and nothing more will come of waiting.
         let devices = if state.ending.is_none() {
-            state.mux.rail_devices()
+            state.mux.fabric_devices()
         } else {
             &[]
         };
@@ -212,7 +212,7 @@ impl RecvComm {
         };
         let state = self.session.lock();
         // Over TCP the bytes were copied, and that copy is complete.
-        let devices @ [_, ..] = state.mux.rail_devices() else {
+        let devices @ [_, ..] = state.mux.fabric_devices() else {
             return Ok(None);
         };
         let slot = lock(&self.flushes).begin(flusher, last, devices);

@@ -164,7 +164,7 @@ impl Drop for Context {
             let mut state = session.lock();
             state.mux.close_all();
             state.transmit();
-            state.knock();
+            state.wake_peer();
             if state.mux.epoch() == 0 {
                 state.end(Ending::Spare);
             }

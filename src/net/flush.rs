@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::{Buffer, MAX_RECEIVES};
 use crate::memory::{Page, Region};
-use crate::protocol::MAX_RAILS;
+use crate::protocol::MAX_FABRIC_LINKS;
 use crate::sys::lock;
 use crate::transport::{
     Action, Health, Link, LinkOptions, Memory, Operation, Registration, Transport,
@@ -203,7 +203,7 @@ struct Flush {
     /// Weak, so that deregistering ends the registration at once.
     region: Weak<Region>,
     address: usize,
-    reads: [Option<Read>; MAX_RAILS],
+    reads: [Option<Read>; MAX_FABRIC_LINKS],
 }
 
 /// The open flushes of one comm.
@@ -232,9 +232,9 @@ impl Flushes {
         let mut flush = Flush {
             region: buffer.region.map(Region::downgrade).unwrap_or_default(),
             address: buffer.address,
-            reads: [None; MAX_RAILS],
+            reads: [None; MAX_FABRIC_LINKS],
         };
-        for (at, &device) in devices.iter().enumerate().take(MAX_RAILS) {
+        for (at, &device) in devices.iter().enumerate().take(MAX_FABRIC_LINKS) {
             let first = !devices[..at].contains(&device);
             flush.reads[at] = first.then_some(Read {
                 device,

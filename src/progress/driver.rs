@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::acceptor::Caller;
 use super::fallback::Fallback;
 use super::network::{Echo, Network, handshake};
-use crate::protocol::bulk::Rail;
+use crate::protocol::bulk::FabricLink;
 use crate::protocol::handshake::{Handshake, Progress, Request, Verdict};
 use crate::session::lanes::{Lanes, Threads};
 use crate::session::machine::{Action, Ask, Begin, Demand, Event, LinkId, Machine};
@@ -327,12 +327,19 @@ impl Driver {
     fn begin(&mut self, begin: Begin) -> Result<()> {
         let (socket, session) = (self.take_socket(begin.socket), &self.session);
         let echoes = begin.fabric.iter().filter_map(|id| self.echoes.remove(id));
-        let rail = |echo: Echo| Some(Rail::new(echo.link?, echo.device));
-        let mut rails: Vec<_> = echoes.filter_map(rail).collect();
-        let one_sided = rails.iter_mut().all(|rail| rail.link.one_sided().is_some());
-        let devices = Vec::from_iter(rails.iter().map(|rail| rail.device).filter(|_| one_sided));
+        let fabric_link = |echo: Echo| Some(FabricLink::new(echo.link?, echo.device));
+        let mut fabric_links: Vec<_> = echoes.filter_map(fabric_link).collect();
+        let one_sided = fabric_links
+            .iter_mut()
+            .all(|fabric_link| fabric_link.link.one_sided().is_some());
+        let devices = Vec::from_iter(
+            fabric_links
+                .iter()
+                .map(|fabric_link| fabric_link.device)
+                .filter(|_| one_sided),
+        );
         if let Some(fd) =
-            (socket.iter().find_map(|it| it.descriptor())).filter(|_| !rails.is_empty())
+            (socket.iter().find_map(|it| it.descriptor())).filter(|_| !fabric_links.is_empty())
         {
             (session.directory.poller).watch(fd, session.token, Interest::Edges)?;
         }
@@ -342,7 +349,12 @@ impl Driver {
         if state.ending.is_none() {
             (state.mux).resume(begin.epoch, begin.received, &devices, begin.way)?;
             match socket {
-                Some(socket) => state.links = Some(Links { socket, rails }),
+                Some(socket) => {
+                    state.links = Some(Links {
+                        socket,
+                        fabric_links,
+                    })
+                }
                 None => {
                     state.broken = Some(Error::remote("the connection failed during its handshake"))
                 }
@@ -356,11 +368,21 @@ impl Driver {
     fn sample(&mut self, with_fabric: bool, tools: &mut Tools) -> Result<()> {
         let session = Arc::clone(&self.session);
         let mut state = session.lock();
-        let (mut sockets, mut rails, mut devices) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut sockets, mut fabric_links, mut devices) = (Vec::new(), Vec::new(), Vec::new());
         if let Some(links) = &mut state.links {
             sockets.push((None, tools.network.read(&mut *links.socket)));
-            rails.extend(links.rails.iter_mut().map(|rail| rail.link.status()));
-            devices.extend(links.rails.iter().map(|rail| rail.device));
+            fabric_links.extend(
+                links
+                    .fabric_links
+                    .iter_mut()
+                    .map(|fabric_link| fabric_link.link.status()),
+            );
+            devices.extend(
+                links
+                    .fabric_links
+                    .iter()
+                    .map(|fabric_link| fabric_link.device),
+            );
         }
         let lanes = Vec::from_iter(state.lanes.iter().filter(|it| it.place.outgoing).cloned());
         drop(state);
@@ -372,7 +394,7 @@ impl Driver {
             }
         }
         if let Some(fabric) = session.fabric().filter(|_| with_fabric) {
-            let watched = if rails.is_empty() {
+            let watched = if fabric_links.is_empty() {
                 &session.device.members
             } else {
                 &devices
@@ -380,14 +402,14 @@ impl Driver {
             for &device in watched {
                 match fabric.health(device) {
                     Health::Fatal(error) => return Err(error),
-                    Health::Down(why) if !rails.is_empty() => {
+                    Health::Down(why) if !fabric_links.is_empty() => {
                         session.lock().lose_links(Error::remote(why))
                     }
                     _ => {}
                 }
             }
         }
-        self.tell(Event::Sample(sockets, rails), tools)
+        self.tell(Event::Sample(sockets, fabric_links), tools)
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::session::machine::note::Note;
-use crate::session::{Guard, KNOCK, Session};
+use crate::session::{Guard, Session, WAKE_BYTE};
 use crate::sys::Interest;
 use crate::transport::Link;
 use crate::{Error, Result};
@@ -50,8 +50,11 @@ impl Fallback {
     ) -> Result<Option<Instant>> {
         let poller = &session.directory.poller;
         let mut state = session.lock();
-        let on_fabric = state.links.as_ref().is_some_and(|it| !it.rails.is_empty());
-        let knocked = on_fabric && self.read_socket(&mut state);
+        let on_fabric = state
+            .links
+            .as_ref()
+            .is_some_and(|it| !it.fabric_links.is_empty());
+        let woken = on_fabric && self.read_socket(&mut state);
         let polled = std::mem::take(&mut state.polled);
         let relaxed = polled && on_fabric && !state.mux.has_standing();
         self.tick = match relaxed {
@@ -78,7 +81,7 @@ impl Fallback {
             state.mux.wake_all();
         }
         let moved = std::mem::take(&mut state.lanes_moved) && !polled;
-        if polled || busy || knocked {
+        if polled || busy || woken {
             self.active_until = Some(now + LINGER);
         }
 
@@ -124,15 +127,15 @@ impl Fallback {
         Ok(pause.map(|pause| now + pause))
     }
 
-    /// Beside a fabric's links, the socket brings only knocks, last words and the peer's end.
-    /// Returns whether it knocked.
+    /// Beside a fabric's links, the socket brings only wake-ups, last words and the peer's end.
+    /// Returns whether the peer asked to wake this end.
     fn read_socket(&mut self, state: &mut Guard<'_>) -> bool {
         let Some(links) = state.links.as_mut().filter(|_| !self.socket_lost) else {
             return false;
         };
-        let mut bytes = [KNOCK; 4096];
+        let mut bytes = [WAKE_BYTE; 4096];
         match links.socket.recv(&mut [IoSliceMut::new(&mut bytes)]) {
-            Ok(count) => match bytes[..count].iter().position(|&byte| byte != KNOCK) {
+            Ok(count) => match bytes[..count].iter().position(|&byte| byte != WAKE_BYTE) {
                 None => return count > 0,
                 Some(start) => {
                     state.lose_links(Error::remote("it has left the fabric"));

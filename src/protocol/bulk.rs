@@ -13,7 +13,7 @@ use crate::memory::Span;
 use crate::transport::Link;
 
 /// Past this, the copies of an eager message cost more than a one-sided write and its notice.
-const MAX_EAGER_ON_RAILS: usize = 4 << 10;
+const MAX_EAGER_ON_FABRIC: usize = 4 << 10;
 
 /// How large messages travel when they cannot be written directly.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,7 +48,7 @@ pub struct Keep {
 }
 
 /// One link of a fabric. The first of a session also carries the control stream.
-pub struct Rail {
+pub struct FabricLink {
     pub link: Box<dyn Link>,
     /// The local device.
     pub device: usize,
@@ -57,7 +57,7 @@ pub struct Rail {
     pub(super) open: usize,
 }
 
-impl Rail {
+impl FabricLink {
     pub fn new(link: Box<dyn Link>, device: usize) -> Self {
         Self {
             link,
@@ -85,9 +85,9 @@ pub(super) struct Bulk {
     /// The pieces that lanes have taken since none was moving, counted from the first ever.
     pub turns: Range<u64>,
     pub way: Way,
-    /// The local device of each rail, if they are one-sided.
+    /// The local device of each fabric link, if they are one-sided.
     pub devices: Vec<usize>,
-    pub next_rail: usize,
+    pub next_link: usize,
     pub direct: Queue,
     pub lanes: Queue,
     pub logged: Queue,
@@ -96,7 +96,7 @@ pub(super) struct Bulk {
 impl Bulk {
     pub fn restart(&mut self, devices: &[usize], way: Way) {
         self.remove(|_| true);
-        (self.resumed, self.way, self.next_rail) = (false, way, 0);
+        (self.resumed, self.way, self.next_link) = (false, way, 0);
         devices.clone_into(&mut self.devices);
     }
 
@@ -114,14 +114,14 @@ impl Bulk {
     }
 
     /// Whether messages can be written directly.
-    pub fn has_rails(&self) -> bool {
+    pub fn is_one_sided(&self) -> bool {
         !self.devices.is_empty()
     }
 
     /// The largest message that is worth copying rather than placing.
     pub fn max_eager(&self) -> usize {
-        if self.has_rails() {
-            MAX_EAGER_ON_RAILS
+        if self.is_one_sided() {
+            MAX_EAGER_ON_FABRIC
         } else {
             MAX_EAGER
         }

@@ -3,7 +3,7 @@
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{LINE, MAX_MESSAGE, MAX_RAILS, violation};
+use super::{LINE, MAX_FABRIC_LINKS, MAX_MESSAGE, violation};
 use crate::Result;
 
 /// The most bytes that follow a frame's words.
@@ -24,9 +24,9 @@ pub struct Target {
     pub on_gpu: bool,
     /// Zero unless there are keys.
     pub address: u64,
-    /// One key for each rail if it can be written directly, or none.
+    /// One key for each fabric link if it can be written directly, or none.
     pub key_count: u8,
-    pub keys: [u64; MAX_RAILS],
+    pub keys: [u64; MAX_FABRIC_LINKS],
 }
 
 impl Target {
@@ -233,7 +233,7 @@ fn target(words: &[u32], tail: &[u8]) -> Option<Target> {
         return None;
     };
     let given = <[U64]>::ref_from_bytes(tail).ok()?;
-    let mut keys = [0; MAX_RAILS];
+    let mut keys = [0; MAX_FABRIC_LINKS];
     keys.get_mut(..given.len())?
         .iter_mut()
         .zip(given)

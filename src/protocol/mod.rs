@@ -46,7 +46,7 @@ pub const MAX_RECEIVES: usize = 32;
 /// Open sends on one comm.
 pub const MAX_SENDS: usize = MAX_RECEIVES * MAX_GROUP;
 /// Fabric links in one session.
-pub const MAX_RAILS: usize = 8;
+pub const MAX_FABRIC_LINKS: usize = 8;
 /// Lanes of one session in each direction.
 pub const MAX_LANES: usize = 64;
 

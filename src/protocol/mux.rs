@@ -197,7 +197,7 @@ impl Mux {
             }
         }
         if !any
-            && self.common.bulk.has_rails()
+            && self.common.bulk.is_one_sided()
             && let Some(link) = link.one_sided()
         {
             while let Some((label, size)) = link.arrival() {
@@ -331,12 +331,12 @@ impl Mux {
     }
 
     /// Begins `epoch` on new links. The old ones are gone and nothing still uses them. The peer
-    /// has read `peer_received` bytes; `rails` are the local devices of the one-sided links.
+    /// has read `peer_received` bytes; `fabric_links` are the local devices of the one-sided links.
     pub fn resume(
         &mut self,
         epoch: u32,
         peer_received: u64,
-        rails: &[usize],
+        fabric_links: &[usize],
         way: Way,
     ) -> Result<()> {
         // Frames of an earlier epoch with this number would come back to life.
@@ -348,7 +348,7 @@ impl Mux {
         self.fence_wanted = false;
         self.common.condemned.clear();
         self.common.epoch = epoch;
-        self.common.bulk.restart(rails, way);
+        self.common.bulk.restart(fabric_links, way);
         for (_, comm) in self.comms.iter() {
             match &mut comm.role {
                 Role::Send(sender) => sender.restart(&mut self.common),

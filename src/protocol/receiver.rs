@@ -252,8 +252,8 @@ impl Receiver {
                     Some(_) => {}
                     None => self.early.add(tag, size, Body::Offered { slot })?,
                 }
-                // On rails the sender now counts on hearing of every buffer.
-                if common.bulk.has_rails() && size > common.bulk.max_eager() {
+                // On a fabric the sender now counts on hearing of every buffer.
+                if common.bulk.is_one_sided() && size > common.bulk.max_eager() {
                     self.announce(common);
                 }
             }
@@ -396,7 +396,7 @@ impl Receiver {
             buffer.announced = Some(common.out.end());
         }
         // A sender that has buffers to go on with can hear of these with the next `Done`. If it
-        // wants one sooner it makes an offer, unless it is on rails.
+        // wants one sooner it makes an offer, unless it is on a fabric.
         let in_hand = |buffer: &&Unmatched| {
             let posted = &self.buffers[buffer.id as usize % MAX_SENDS];
             buffer
@@ -405,7 +405,7 @@ impl Receiver {
                 && (posted.id == buffer.id && posted.exposed && posted.size.is_none())
         };
         if known < self.unmatched.len()
-            && (common.bulk.has_rails()
+            && (common.bulk.is_one_sided()
                 || self
                     .unmatched
                     .iter()

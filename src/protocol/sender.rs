@@ -200,14 +200,14 @@ impl Sender {
             state: State::Offered(buffer.span(), common.out.end()),
         };
         // A write can overtake the small messages before it, which end the receiver's announcing.
-        if self.was_large && !follows_large && common.bulk.has_rails() {
+        if self.was_large && !follows_large && common.bulk.is_one_sided() {
             common.out.hurry();
         }
         match target {
             Some(target) => self.pair(slot, target, common)?,
             None if pushed => self.pair(slot, Target::pushed(PUSHED | number, size), common)?,
             // In a run of large messages the buffer will be announced unasked.
-            None if follows_large && self.was_large && common.bulk.has_rails() => {}
+            None if follows_large && self.was_large && common.bulk.is_one_sided() => {}
             None => common.out.hurry(),
         }
         Ok(Some(slot))

@@ -206,7 +206,7 @@ impl Directory {
             return Ok(None);
         }
         let id = state.mux.open(handle.listen, label, proof, answer);
-        state.knock();
+        state.wake_peer();
         drop(state);
         Ok(Some((session, id)))
     }
@@ -303,7 +303,7 @@ impl Directory {
             token: self.token(),
             directory: Arc::clone(self),
             state: Lock::new(state),
-            retired_rails: Mutex::default(),
+            retired_links: Mutex::default(),
         }))
     }
 

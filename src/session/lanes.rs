@@ -121,7 +121,10 @@ impl Lanes {
             session.scope.emit(Event::FarPeer { peer, ms });
             state = session.lock();
         }
-        let on_tcp = state.links.as_ref().is_some_and(|it| it.rails.is_empty());
+        let on_tcp = state
+            .links
+            .as_ref()
+            .is_some_and(|it| it.fabric_links.is_empty());
         if !on_tcp || state.held {
             state.mux.send_ahead(0, 0);
             self.outgoing.resize(0);

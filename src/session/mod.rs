@@ -19,12 +19,12 @@ use std::time::Instant;
 pub use directory::Directory;
 pub use lane::{Lane, Place};
 pub use machine::Ending;
-pub use state::{Guard, KNOCK, Links};
+pub use state::{Guard, Links, WAKE_BYTE};
 
 use crate::devices::Offered;
 use crate::events::{Event, Level, Log};
 use crate::memory::Region;
-use crate::protocol::bulk::Rail;
+use crate::protocol::bulk::FabricLink;
 use crate::protocol::handle::{Endpoint, Handle};
 use crate::protocol::handshake::{SessionId, SessionKey};
 use crate::protocol::{CommId, Mux};
@@ -89,7 +89,7 @@ pub struct Session {
     pub directory: Arc<Directory>,
     state: Lock<state::State>,
     /// Fabric links of the last epoch, until [`Self::fence`] has destroyed them.
-    retired_rails: Mutex<Vec<Rail>>,
+    retired_links: Mutex<Vec<FabricLink>>,
 }
 
 impl Session {
@@ -208,7 +208,7 @@ impl Session {
         state.recall_memory();
         let retired = state.retired.clone();
         drop(state);
-        lock(&self.retired_rails).clear();
+        lock(&self.retired_links).clear();
         if !retired.is_empty() {
             retired.iter().for_each(Lane::close);
             self.lock()

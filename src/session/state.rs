@@ -10,7 +10,7 @@ use super::lane::Lane;
 use super::machine::note::Note;
 use super::machine::{Ending, Observed};
 use crate::memory::Region;
-use crate::protocol::bulk::{Cut, Rail, Way};
+use crate::protocol::bulk::{Cut, FabricLink, Way};
 use crate::protocol::{Fault, Mux, Notice};
 use crate::sys::{contain, lock, panicked};
 use crate::transport::Link;
@@ -19,24 +19,24 @@ use crate::{Error, ErrorKind, Result};
 /// More notes than a peer has reason to send between two looks at them.
 const MAX_NOTES: usize = 1024;
 
-/// Enough to empty a failed link. A rail gives frames and up to 64 labelled writes by turns.
+/// Enough to empty a failed link. A fabric link gives frames and up to 64 labelled writes by turns.
 const LAST_READS: usize = 256;
 
-/// What [`Guard::knock`] sends. No frame starts with it.
-pub const KNOCK: u8 = 0;
+/// What [`Guard::wake_peer`] sends. No frame starts with it.
+pub const WAKE_BYTE: u8 = 0;
 
 /// The links of one epoch, apart from its lanes.
 pub struct Links {
-    /// With rails it carries nothing, but still tells when the peer dies.
+    /// With fabric links it carries nothing, but still tells when the peer dies.
     pub socket: Box<dyn Link>,
-    pub rails: Vec<Rail>,
+    pub fabric_links: Vec<FabricLink>,
 }
 
 impl Links {
     pub fn control(&mut self) -> &mut dyn Link {
-        self.rails
+        self.fabric_links
             .first_mut()
-            .map_or(&mut *self.socket, |rail| &mut *rail.link)
+            .map_or(&mut *self.socket, |fabric_link| &mut *fabric_link.link)
     }
 }
 
@@ -116,12 +116,13 @@ impl<'a> Guard<'a> {
 
     /// Wakes the peer for something that none of its callers is waiting for. It would otherwise
     /// find that only at its next, rare look at an idle link without a descriptor.
-    pub fn knock(&mut self) {
+    pub fn wake_peer(&mut self) {
         if let Some(links) = &mut self.links
-            && (links.rails.first()).is_some_and(|rail| rail.link.descriptor().is_none())
-            && let Err(error) = links.socket.send(&[IoSlice::new(&[KNOCK])])
+            && (links.fabric_links.first())
+                .is_some_and(|fabric_link| fabric_link.link.descriptor().is_none())
+            && let Err(error) = links.socket.send(&[IoSlice::new(&[WAKE_BYTE])])
         {
-            tracing::debug!("cannot knock: {error}");
+            tracing::debug!("cannot wake the peer: {error}");
         }
     }
 
@@ -136,10 +137,10 @@ impl<'a> Guard<'a> {
             return Ok(());
         };
         mux.log_pieces();
-        if !links.rails.is_empty() {
-            mux.post_writes(&mut links.rails)?;
+        if !links.fabric_links.is_empty() {
+            mux.post_writes(&mut links.fabric_links)?;
             mux.flush(links.control())?;
-            *writes_open = mux.reap_writes(&mut links.rails)?;
+            *writes_open = mux.reap_writes(&mut links.fabric_links)?;
         }
         mux.flush(links.control())
     }
@@ -167,8 +168,8 @@ impl<'a> Guard<'a> {
         else {
             return Ok(false);
         };
-        for rail in links.rails.iter_mut().skip(1) {
-            rail.link.progress().map_err(Fault::Link)?;
+        for fabric_link in links.fabric_links.iter_mut().skip(1) {
+            fabric_link.link.progress().map_err(Fault::Link)?;
         }
         let outcome = mux.read(links.control());
         while let Some(notice) = self.mux.next_notice() {
@@ -202,13 +203,17 @@ impl<'a> Guard<'a> {
     }
 
     fn drop_links(&mut self, why: Error) {
-        let Some(Links { mut socket, rails }) = self.links.take() else {
+        let Some(Links {
+            mut socket,
+            fabric_links,
+        }) = self.links.take()
+        else {
             return;
         };
-        if !rails.is_empty() {
+        if !fabric_links.is_empty() {
             // Destroying them can take milliseconds.
-            lock(&self.session.retired_rails).extend(rails);
-            // Anything but a knock tells the peer that more is gone than the socket.
+            lock(&self.session.retired_links).extend(fabric_links);
+            // Anything but a wake-up tells the peer that more is gone than the socket.
             let _ = socket.send(&[IoSlice::new(b"\n")]);
         }
         drop(socket);
@@ -233,10 +238,10 @@ impl<'a> Guard<'a> {
                     misuse: error.kind() == ErrorKind::InvalidUsage,
                 },
             };
-            if links.rails.is_empty() {
+            if links.fabric_links.is_empty() {
                 note.send(&mut self.mux);
             } else if let Ok(words) = serde_json::to_vec(&note) {
-                // Rails lose what they hold when they are dropped, and may be what has failed.
+                // Fabric links lose what they hold when they are dropped, and may be what has failed.
                 let _ = links.socket.send(&[IoSlice::new(&words)]);
             }
         }

@@ -278,7 +278,7 @@ impl World {
         let (drops, short) = (Trouble::Drops(ways.0, ways.1), self.rng.u64(..2 * SECOND));
         match (self.story, self.rng.u8(..64)) {
             (Story::Calm, _) => {}
-            (Story::Stopped, pick) => self.stop(if pick < 32 { 2 * SECOND } else { 9 * SECOND }),
+            (Story::Stopped, pick) => self.stop(if pick < 32 { 2 * SECOND } else { 25 * SECOND }),
             (Story::Crowded, pick) => {
                 self.trouble((0, 0), Trouble::Crowded(5 + pick / 4), 0, 4 * SECOND)
             }

@@ -8,10 +8,10 @@ use zerocopy::IntoBytes;
 use super::{Choices, Pipe, encoded};
 use crate::budget::{Budget, Use};
 use crate::protocol::blocks::{Block, Ledger};
-use crate::protocol::bulk::{Cut, Rail, Way};
+use crate::protocol::bulk::{Cut, FabricLink, Way};
 use crate::protocol::frame::{Frame, MAX_TAIL, Piece, Target};
 use crate::protocol::lane::{BLOCKS, Header, Incoming, Landing, RAW, Sink, Step};
-use crate::protocol::{CommId, LINE, MAX_GROUP, MAX_RAILS, Mux, Notice, Opening, PUSHED};
+use crate::protocol::{CommId, LINE, MAX_FABRIC_LINKS, MAX_GROUP, Mux, Notice, Opening, PUSHED};
 use crate::{Error, Result};
 
 pub(super) const PROOF: [u8; 16] = [7; 16];
@@ -30,8 +30,8 @@ struct Request {
 struct Victim {
     mux: Mux,
     control: Pipe,
-    rails: Vec<(Pipe, usize)>,
-    links: Vec<Rail>,
+    fabric_links: Vec<(Pipe, usize)>,
+    links: Vec<FabricLink>,
     lane: (Pipe, Incoming),
     /// Those that have not been released, and whether each sends.
     comms: Vec<(CommId, bool)>,
@@ -189,14 +189,14 @@ impl Victim {
                 .unwrap();
         }
         (self.control, self.lane) = Default::default();
-        self.rails = devices
+        self.fabric_links = devices
             .iter()
             .map(|&device| (Pipe::default(), device))
             .collect();
         self.links = self
-            .rails
+            .fabric_links
             .iter()
-            .map(|(pipe, device)| Rail::new(Box::new(pipe.clone()), *device))
+            .map(|(pipe, device)| FabricLink::new(Box::new(pipe.clone()), *device))
             .collect();
         if choices.below(4) < 3 {
             self.control.feed(&encoded(Frame::Resumed { epoch }));
@@ -227,8 +227,9 @@ impl Victim {
             capacity: choices.near(LONGEST),
             on_gpu: memory > 5,
             address: u64::from(choices.number()).wrapping_sub(1),
-            key_count: (choices.near(self.rails.len() as u32) as usize).min(MAX_RAILS) as u8,
-            keys: [0; MAX_RAILS],
+            key_count: (choices.near(self.fabric_links.len() as u32) as usize).min(MAX_FABRIC_LINKS)
+                as u8,
+            keys: [0; MAX_FABRIC_LINKS],
         }
     }
 
@@ -462,7 +463,11 @@ impl Victim {
         }
         self.mux.log_pieces();
         self.mux.post_writes(&mut self.links).unwrap();
-        for range in self.rails.iter().flat_map(|(pipe, _)| pipe.written()) {
+        for range in self
+            .fabric_links
+            .iter()
+            .flat_map(|(pipe, _)| pipe.written())
+        {
             self.ledger.holder(range);
         }
         self.mux.reap_writes(&mut self.links).unwrap();

@@ -1,11 +1,11 @@
-//! Hands the pieces of large messages to lanes, to rails or to the control stream.
+//! Hands the pieces of large messages to lanes, to fabric links or to the control stream.
 
 use std::ops::Range;
 
 use super::Mux;
 use super::table::{Comms, Role};
 use crate::Result;
-use crate::protocol::bulk::{Cut, Part, Queue, Queued, Rail, Way};
+use crate::protocol::bulk::{Cut, FabricLink, Part, Queue, Queued, Way};
 use crate::protocol::frame::{Frame, MAX_TAIL};
 use crate::protocol::liveness::Marks;
 use crate::protocol::sender::Sender;
@@ -16,7 +16,7 @@ use crate::transport::{Action, Operation};
 const TURN: usize = 4 << 20;
 /// Pieces join the control stream only while it holds less than this.
 const LOGGED_AHEAD: usize = 1 << 20;
-/// A one-sided message is spread over the rails only in shares of this much or more.
+/// A one-sided message is spread over the fabric links only in shares of this much or more.
 const MIN_STRIPE: usize = 64 << 10;
 
 fn sender(comms: &mut Comms, id: CommId) -> Option<&mut Sender> {
@@ -53,8 +53,8 @@ impl Mux {
         }
     }
 
-    /// The local device of each one-sided rail of the latest epoch.
-    pub fn rail_devices(&self) -> &[usize] {
+    /// The local device of each one-sided fabric link of the latest epoch.
+    pub fn fabric_devices(&self) -> &[usize] {
         &self.common.bulk.devices
     }
 
@@ -103,7 +103,7 @@ impl Mux {
         self.common.bulk.turns.clone()
     }
 
-    /// Whether large messages are waiting for [`Self::log_pieces`] or [`Self::drive_rails`].
+    /// Whether large messages are waiting for [`Self::log_pieces`] or [`Self::post_writes`].
     pub fn has_control_work(&self) -> bool {
         !(self.common.bulk.logged.is_empty() && self.common.bulk.direct.is_empty())
     }
@@ -163,9 +163,9 @@ impl Mux {
         }
     }
 
-    /// Posts one-sided writes. The control stream must be flushed next, on the first rail.
-    pub fn post_writes(&mut self, rails: &mut [Rail]) -> Result<()> {
-        let count = rails.len();
+    /// Posts one-sided writes. The control stream must be flushed next, on the first fabric link.
+    pub fn post_writes(&mut self, fabric_links: &mut [FabricLink]) -> Result<()> {
+        let count = fabric_links.len();
         let cut = Cut {
             shares: count,
             sizes: (MIN_STRIPE, usize::MAX),
@@ -179,18 +179,19 @@ impl Mux {
             };
             let len = cut.first(&piece);
             let whole = len == source.len;
-            // The first rail is the quickest, as only its writes need no notice after them.
-            let is_busy =
-                len > self.common.bulk.max_eager() && rails.iter().any(|rail| rail.open > 0);
+            // The first fabric link is the quickest, as only its writes need no notice after them.
+            let is_busy = len > self.common.bulk.max_eager()
+                && fabric_links.iter().any(|fabric_link| fabric_link.open > 0);
             let index = if whole && !is_busy {
                 0
             } else {
-                self.common.bulk.next_rail
+                self.common.bulk.next_link
             };
-            let rail = &mut rails[index];
-            let (Some(local), Some(link)) =
-                (source.registration(rail.device), rail.link.one_sided())
-            else {
+            let fabric_link = &mut fabric_links[index];
+            let (Some(local), Some(link)) = (
+                source.registration(fabric_link.device),
+                fabric_link.link.one_sided(),
+            ) else {
                 break;
             };
             let operation = Operation {
@@ -212,17 +213,17 @@ impl Mux {
             if !labelled && !in_stream {
                 link.settle();
             }
-            if rail.writes.len() <= queue {
-                rail.writes.resize_with(queue + 1, Default::default);
+            if fabric_link.writes.len() <= queue {
+                fabric_link.writes.resize_with(queue + 1, Default::default);
             }
-            rail.writes[queue].0.push_back((comm, number));
-            rail.open += 1;
+            fabric_link.writes[queue].0.push_back((comm, number));
+            fabric_link.open += 1;
             sender.advance(number, len, 1);
             self.common.totals.wire_bytes_sent += len as u64;
             if labelled || (whole && in_stream) {
                 sender.notice_early(number, labelled, &mut self.common);
             }
-            self.common.bulk.next_rail = if index + 1 < count { index + 1 } else { 0 };
+            self.common.bulk.next_link = if index + 1 < count { index + 1 } else { 0 };
             if len == piece.len.get() as usize {
                 self.common.bulk.direct.pop_front();
             }
@@ -231,13 +232,16 @@ impl Mux {
     }
 
     /// Finishes the sends whose writes have completed. Returns whether any write is still open.
-    pub fn reap_writes(&mut self, rails: &mut [Rail]) -> Result<bool> {
-        for rail in rails.iter_mut().filter(|rail| rail.open > 0) {
-            let Some(link) = rail.link.one_sided() else {
+    pub fn reap_writes(&mut self, fabric_links: &mut [FabricLink]) -> Result<bool> {
+        for fabric_link in fabric_links
+            .iter_mut()
+            .filter(|fabric_link| fabric_link.open > 0)
+        {
+            let Some(link) = fabric_link.link.one_sided() else {
                 continue;
             };
             let in_stream = link.completed()?;
-            let queues = rail.writes.iter_mut().enumerate();
+            let queues = fabric_link.writes.iter_mut().enumerate();
             for (queue, (writes, seen)) in queues.filter(|it| !it.1.0.is_empty()) {
                 let completed = match queue {
                     0 => in_stream,
@@ -246,7 +250,7 @@ impl Mux {
                 while *seen < completed
                     && let Some((comm, number)) = writes.pop_front()
                 {
-                    (*seen, rail.open) = (*seen + 1, rail.open - 1);
+                    (*seen, fabric_link.open) = (*seen + 1, fabric_link.open - 1);
                     if let Some(sender) = sender(&mut self.comms, comm) {
                         sender.write_completed(number, &mut self.common);
                         self.comms.get(comm)?.wake();
@@ -254,6 +258,6 @@ impl Mux {
                 }
             }
         }
-        Ok(rails.iter().any(|rail| rail.open > 0))
+        Ok(fabric_links.iter().any(|fabric_link| fabric_link.open > 0))
     }
 }

@@ -11,7 +11,7 @@ use super::note::{FabricOffer, MAX_LISTED, Note, Proposal};
 use super::pairs::{self, Pair};
 use super::timers::{ECHO, ECHO_GRACE, FABRIC_BRIEF, FABRIC_CONNECT, FABRIC_RETRY};
 use crate::events::Event;
-use crate::protocol::MAX_RAILS;
+use crate::protocol::MAX_FABRIC_LINKS;
 use crate::protocol::bulk::Way;
 use crate::transport::tcp::Reading;
 use crate::{Error, Result};
@@ -147,7 +147,9 @@ impl Fabric {
             (Note::Propose { round, links }, _) if !initiator => {
                 self.rest(None, cx);
                 (self.round, self.stage) = (round, Stage::Answering);
-                for Proposal { device, address } in links.into_iter().take(MAX_RAILS + SPARES) {
+                for Proposal { device, address } in
+                    links.into_iter().take(MAX_FABRIC_LINKS + SPARES)
+                {
                     let address = Some(address).filter(|address| !address.is_empty());
                     let dial = self.open(device, 0, cx);
                     connect(dial, address.ok_or(Error::remote("not offered")), cx);
@@ -370,7 +372,7 @@ impl Fabric {
     /// An epoch starts, on the `wanted` links if they are all here, or else on TCP.
     pub fn begin_epoch(&mut self, (round, bits): (u32, u32), cx: &mut Cx<'_>) -> Vec<Dial> {
         let mut places: Vec<_> = self.proven().filter(|at| bits >> at & 1 == 1).collect();
-        let whole = places.len() == bits.count_ones() as usize && places.len() <= MAX_RAILS;
+        let whole = places.len() == bits.count_ones() as usize && places.len() <= MAX_FABRIC_LINKS;
         places.retain(|_| whole && round == self.round);
         let totals = cx.mux.totals();
         let messages = totals.messages_sent + totals.messages_received;

@@ -52,7 +52,7 @@ pub struct Health {
     /// The percentage of packets that the path keeps losing with no queue to blame, if that is many.
     pub loss: u8,
     /// How many epochs in a row have gone silent, all but the first without carrying anything.
-    pub strikes: u32,
+    pub silent_epochs: u32,
     /// New connections avoid large packets, which seem to be dropped.
     pub small_packets: bool,
 }
@@ -68,7 +68,7 @@ impl Health {
             quiet: false,
             window_closed: false,
             loss: 0,
-            strikes: 0,
+            silent_epochs: 0,
             small_packets: false,
         }
     }

@@ -10,7 +10,7 @@ use super::{Action, Config, Demand, Event, Machine, Observed, Route, Step, Targe
 use crate::protocol::blocks::FABRIC;
 use crate::protocol::handshake::Request;
 use crate::protocol::hostile::Choices;
-use crate::protocol::{MAX_RAILS, Mux};
+use crate::protocol::{MAX_FABRIC_LINKS, Mux};
 use crate::transport::tcp::Reading;
 use crate::transport::tcp::interfaces::Interface;
 
@@ -158,7 +158,7 @@ pub fn notes(data: &[u8]) {
                     Action::LookUp(peer) => Some(Event::Routed(peer)),
                     Action::Repeat(event) => Some(*event),
                     Action::Begin(begin) => {
-                        assert!(begin.fabric.len() <= MAX_RAILS);
+                        assert!(begin.fabric.len() <= MAX_FABRIC_LINKS);
                         mux.resume(begin.epoch, 0, &[], begin.way).unwrap();
                         None
                     }

@@ -8,7 +8,7 @@ use super::io::{Action, Begin, Cx, Demand, Ending, Event, LinkId, Step};
 use super::lanes::Lanes;
 use super::link::{Dial, Phase};
 use super::note::{About, MAX_LISTED, Note};
-use super::paths::{Paths, SWALLOWS};
+use super::paths::{BLACK_HOLE, Paths};
 use super::race::{self, Race};
 use super::route::{Listeners, Route, is_outclassed};
 use super::search::{Reason, Search};
@@ -53,7 +53,7 @@ pub struct Epoch {
     lanes: Lanes,
     lane_routes: Vec<Route>,
     /// It has gone silent once, which is counted against its path.
-    struck: bool,
+    went_silent: bool,
     /// Where the control stream ended when a fabric link was last known to have work, and the time.
     pinged: (u64, Instant),
 }
@@ -434,7 +434,7 @@ impl Life {
         reply.on_fabric = !fabric.is_empty();
         cx.act(Action::Reply(id, reply));
         if let Some(path) = self.paths.in_use() {
-            path.loss = path.loss.max(ask.loss.min(SWALLOWS));
+            path.loss = path.loss.max(ask.loss.min(BLACK_HOLE));
         }
         self.dialled = false;
         self.begin(id, fabric, route, (epoch, ask.received.get()), cx)
@@ -494,7 +494,7 @@ impl Life {
             socket: Dial::new(cx.now),
             lanes: Lanes::default(),
             lane_routes: self.paths.lane_routes(),
-            struck: false,
+            went_silent: false,
             pinged: (0, cx.now),
         });
 
@@ -520,7 +520,7 @@ impl Life {
     ) -> Option<Option<String>> {
         let (old, old_rank) = (self.paths.current, self.paths.rank());
         let why = match (self.paths.in_use().map(|path| path.loss), outage) {
-            (Some(loss @ 1..SWALLOWS), _) => format!("it loses {loss} % of its packets"),
+            (Some(loss @ 1..BLACK_HOLE), _) => format!("it loses {loss} % of its packets"),
             (_, Some((_, why))) => why.to_string(),
             (Some(_), None) => "the peer found no way through".into(),
             (None, None) => self.paths.account(cx),
@@ -662,20 +662,20 @@ impl Life {
         let (health, stuck) = (&mut self.health, self.wasted.is_stuck(cx.mux.marks()));
         let silent = health.silence >= cx.time(SILENCE);
         let excused = health.window_closed || health.is_congested(cx);
-        if silent && !excused && !std::mem::replace(&mut epoch.struck, true) {
-            health.strikes = if stuck { health.strikes + 1 } else { 1 };
-            if health.strikes > 1 {
+        if silent && !excused && !std::mem::replace(&mut epoch.went_silent, true) {
+            health.silent_epochs = if stuck { health.silent_epochs + 1 } else { 1 };
+            if health.silent_epochs > 1 {
                 health.small_packets = true;
                 self.paths.reset(Duration::ZERO, cx);
                 if let State::Probing(_, search, _) = &mut self.state {
                     search.since = cx.now;
                 }
             }
-            if let Some(path) = self.paths.in_use().filter(|_| health.strikes > 2) {
-                path.loss = SWALLOWS;
+            if let Some(path) = self.paths.in_use().filter(|_| health.silent_epochs > 2) {
+                path.loss = BLACK_HOLE;
             }
         } else if health.silence.is_zero() && !stuck {
-            health.strikes = 0;
+            health.silent_epochs = 0;
             if health.small_packets && !std::mem::replace(&mut self.warned.small_packets, true) {
                 let peer = &cx.peer();
                 cx.log(Report::SmallPackets { peer });

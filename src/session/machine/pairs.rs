@@ -1,7 +1,7 @@
 //! Which device here to join with which at the peer.
 
 use super::note::FabricOffer;
-use crate::protocol::MAX_RAILS;
+use crate::protocol::MAX_FABRIC_LINKS;
 
 /// A device of ours and one of theirs.
 pub type Pair = (usize, usize);
@@ -11,8 +11,8 @@ pub fn preferred(ours: &FabricOffer, theirs: &FabricOffer) -> Vec<Pair> {
     let (links, ours, theirs) = (ours.links.max(theirs.links), &ours.members, &theirs.members);
     let pairs =
         (0..ours.len().max(theirs.len())).map(|i| (ours[i % ours.len()], theirs[i % theirs.len()]));
-    let count = pairs.len() * links.clamp(1, MAX_RAILS);
-    pairs.cycle().take(count.min(MAX_RAILS)).collect()
+    let count = pairs.len() * links.clamp(1, MAX_FABRIC_LINKS);
+    pairs.cycle().take(count.min(MAX_FABRIC_LINKS)).collect()
 }
 
 /// The pairs that share a subnet, if NCCL's do not. Where each cable is a subnet, only these work.
@@ -37,7 +37,7 @@ pub fn cabled(ours: &FabricOffer, theirs: &FabricOffer) -> Vec<Pair> {
     }
     // If every device here has a partner, these are rails, and NCCL has crossed them.
     pairs.truncate(if pairs.len() < addressed(ours, &ours.allowed) {
-        MAX_RAILS / 2
+        MAX_FABRIC_LINKS / 2
     } else {
         0
     });
@@ -85,7 +85,7 @@ mod tests {
         assert_eq!(pairs, [(2, 1), (3, 1), (2, 1), (3, 1)]);
         assert_eq!(
             preferred(&offer(&[0], 1, 128), &offer(&[0], 1, usize::MAX)).len(),
-            MAX_RAILS
+            MAX_FABRIC_LINKS
         );
     }
 

@@ -9,7 +9,7 @@ use super::route::{self, Listeners, Route};
 use super::timers::HOLD_OFF;
 
 /// As a path's loss: connections open, and their data vanishes.
-pub const SWALLOWS: u8 = 100;
+pub const BLACK_HOLE: u8 = 100;
 
 pub struct Path {
     pub route: Route,
@@ -31,7 +31,7 @@ impl Path {
     /// Avoids it for `factor` times as long as last time, unless that was long ago.
     pub fn avoid(&mut self, factor: u32, now: Instant) {
         self.hold_off = match self.loss {
-            SWALLOWS => HOLD_OFF.1,
+            BLACK_HOLE => HOLD_OFF.1,
             _ if now > self.avoid_until + HOLD_OFF.1 => HOLD_OFF.0,
             _ => (self.hold_off * factor).clamp(HOLD_OFF.0, HOLD_OFF.1),
         };
