@@ -80,7 +80,7 @@ impl Flows {
         let count = self.count().map_or(start, |it| it.0).min(means.most_lanes);
         // Over distance there is a backlog even when the callers are the limit.
         let limited = stretch.is_mostly(stretch.backlogged)
-            && (distance < FAR || stretch.is_mostly(stretch.blocked));
+            && (distance < FAR || stretch.blocked == stretch.time);
         let slowed = limited && stretch.rate() < self.expected.0 / 2.0;
         self.expected.1 = if slowed { self.expected.1 + 1 } else { 0 };
         if self.expected.1 == 8 && self.trial.is_none() {
@@ -106,6 +106,7 @@ impl Flows {
         self.expected = (rate, 0);
         let next = match self.downwards {
             true if loss >= CONGESTED && count > start => start.max(count / 2),
+            false if (0.8..1.05).contains(&(rate / means.port_rate)) => count,
             false if loss < CONGESTED => means.most_lanes.min(2 * count),
             true if distance < FAR => ((rate / CARRIED_BY_ONE) as usize + 1).max(count / 4),
             _ => count,

@@ -8,11 +8,13 @@ mod headroom;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use flows::Flows;
 use headroom::Headroom;
 
+use crate::protocol::MAX_EAGER;
 use crate::transport::Flow;
 
 /// Samples further apart than this say nothing of the time between.
@@ -30,6 +32,9 @@ const ASSUMED_RATE: f64 = 1.25e9;
 const AHEAD_RATE: f64 = 2.5e9;
 /// Nearer than this, waiting for the peer costs less than a copy.
 const NEAR: Duration = Duration::from_micros(100);
+/// From this distance and size on, a message is quicker on a lane. The kernel paces a connection
+/// by what it has carried, and the control connection has carried little.
+const PACED: (Duration, usize) = (Duration::from_millis(1), 4 << 10);
 /// A thread also copies, sends and receives, so the codec gets this part of its time.
 const CODEC_SHARE: f64 = 1.0 / 6.0;
 /// Past this rate no number of threads makes compression worth its delay.
@@ -63,6 +68,8 @@ pub struct Means {
     pub threads: f64,
     /// Bytes a second that one of them encodes.
     pub codec_speed: f64,
+    /// Bytes a second that the device says it carries. A virtual one may carry any other amount.
+    pub port_rate: f64,
 }
 
 impl Means {
@@ -76,7 +83,7 @@ impl Means {
 #[derive(Clone, Copy, Default)]
 struct Stretch {
     time: Duration,
-    /// The parts of that time with a backlog, with bytes that could not leave, and with either.
+    /// The parts of that time with a backlog, with pieces that no lane had room for, and with either.
     backlogged: Duration,
     blocked: Duration,
     pressed: Duration,
@@ -90,7 +97,7 @@ struct Stretch {
 impl Stretch {
     fn add(&mut self, time: Duration, sample: &Sample) {
         let backlogged = sample.flow.backlog >= BACKLOG;
-        let blocked = sample.flow.unsent > 0 || sample.queued;
+        let blocked = sample.queued;
         self.time += time;
         self.backlogged += time * backlogged.into();
         self.blocked += time * blocked.into();
@@ -228,13 +235,18 @@ impl Path {
         (ASSUMED_RATE.max(self.last.0) * self.distance().as_secs_f64()) as usize
     }
 
-    /// The largest message that should not wait for the peer. On a full link any reply queues
-    /// behind the bytes in flight.
-    pub fn largest_ahead(&self) -> usize {
-        match self.distance() {
+    /// The sizes of the messages that should go on lanes without waiting for the peer. On a full
+    /// link any reply queues behind the bytes in flight.
+    pub fn ahead(&self, has_lanes: bool) -> Range<usize> {
+        let distance = self.distance();
+        let largest = match distance {
             _ if self.full.is_some() => usize::MAX,
-            distance if distance < NEAR => 0,
-            distance => (AHEAD_RATE * distance.as_secs_f64()) as usize,
+            _ if distance < NEAR => 0,
+            _ => (AHEAD_RATE * distance.as_secs_f64()) as usize,
+        };
+        match has_lanes && distance >= PACED.0 {
+            true => PACED.1..largest,
+            false => MAX_EAGER + 1..largest,
         }
     }
 

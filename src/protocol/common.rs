@@ -1,5 +1,7 @@
 //! What the comms of one session share.
 
+use std::ops::Range;
+
 use super::bulk::Bulk;
 use super::stream::Outbox;
 use super::window::{Credit, ROOMY, Window};
@@ -24,8 +26,8 @@ pub struct Common {
     /// The peer's window, and ours.
     pub credit: Credit,
     pub window: Window,
-    /// Messages up to this size wait neither for their buffers nor for the peer to have them.
-    pub ahead: usize,
+    /// Messages of these sizes wait neither for their buffers nor for the peer to have them.
+    pub ahead: Range<usize>,
     /// The window that would let them fill the path.
     pub window_wanted: usize,
     pub pushed: bool,
@@ -50,7 +52,7 @@ impl Common {
             bulk: Bulk::default(),
             credit: Credit::default(),
             window: Window::new(budget),
-            ahead: 0,
+            ahead: 0..0,
             window_wanted: ROOMY,
             pushed: false,
             interactive: 0,

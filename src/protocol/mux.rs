@@ -6,6 +6,7 @@ mod requests;
 mod table;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 pub use requests::Waiting;
@@ -105,10 +106,10 @@ impl Mux {
         }
     }
 
-    /// Lets messages of up to `largest` bytes go ahead of their buffers, on a path that holds
+    /// Lets messages of these `sizes` go ahead of their buffers, on a path that holds
     /// `in_flight` bytes. They are copied, so that their sends are done once a lane has them.
-    pub fn send_ahead(&mut self, largest: usize, in_flight: usize) {
-        self.common.ahead = largest.min(Block::LARGEST);
+    pub fn send_ahead(&mut self, sizes: Range<usize>, in_flight: usize) {
+        self.common.ahead = sizes.start.max(1)..sizes.end.min(Block::LARGEST + 1);
         // Credit comes back a round trip after the bytes have left the path.
         self.common.window_wanted = (ROOMY + 2 * in_flight).next_multiple_of(ROOMY);
     }

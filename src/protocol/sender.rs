@@ -118,15 +118,14 @@ impl Sender {
         let to_gpu = paired.is_some_and(|at| self.announced[at].1.on_gpu);
         let small = size == 0 || (size <= common.bulk.max_eager() && !buffer.on_gpu() && !to_gpu);
         let cost = size as u32 + EAGER_OVERHEAD;
+        let goes_ahead =
+            self.may_push && paired.is_none() && common.ahead.contains(&size) && !buffer.on_gpu();
+        let pushed = goes_ahead && common.credit.covers(Block::size_for(size));
+        let small = small && !pushed;
         let eager = small && cost <= self.credit && common.credit.covers(eager_cost(size));
-        let goes_ahead = self.may_push
-            && paired.is_none()
-            && (common.bulk.max_eager() + 1..=common.ahead).contains(&size)
-            && !buffer.on_gpu();
         if goes_ahead || (small && !eager && self.may_push) {
             common.credit.ask(common.window_wanted, &mut common.out);
         }
-        let pushed = goes_ahead && common.credit.covers(Block::size_for(size));
         // Waiting for credit is safe only if the messages ahead of this one, with its tag, will
         // bring some. Otherwise the receiver may want this one before any other.
         if small && cost > self.credit && self.run.0 == tag && self.run.1 >= REFUND {

@@ -126,7 +126,7 @@ impl Lanes {
             .as_ref()
             .is_some_and(|it| it.fabric_links.is_empty());
         if !on_tcp || state.held {
-            state.mux.send_ahead(0, 0);
+            state.mux.send_ahead(0..0, 0);
             self.outgoing.resize(0);
             return None;
         }
@@ -253,13 +253,13 @@ impl Lanes {
             usual_lanes: pool.lanes(ranks),
             most_lanes: self.share(state).min(state.mux.lanes_allowed()),
             threads: count / senders.max(1) as f64,
+            port_rate: f64::from(state.session.device.device.speed) * 1e6 / 8.0,
             codec_speed: pool.codec_speed,
         }
     }
 
     fn apply(&mut self, state: &mut Guard<'_>, means: &Means, threads: Threads<'_>, now: Instant) {
         let settings = &state.session.directory.settings;
-        (state.mux).send_ahead(self.path.largest_ahead(), self.path.in_flight());
         state.compress_from = match settings.compress() {
             Compress::Auto => self.path.compress_from(now, means),
             Compress::On => Some(0),
@@ -294,6 +294,7 @@ impl Lanes {
             working += usize::from(duty == Duty::Working);
             workers += usize::from(duty == Duty::Working && lane.worker.is_some());
         }
+        (state.mux).send_ahead(self.path.ahead(working > 0), self.path.in_flight());
         state.cut = Some(threads.pool.cut(workers, threads.ranks));
         match state.mux.way() {
             Way::Logged if working > 0 || !state.wants_lanes => state.mux.set_way(Way::Lanes),

@@ -60,7 +60,7 @@ pub fn mux(data: &[u8]) {
     victim.ledger.budgets.push(budget.clone());
     victim
         .mux
-        .send_ahead(LONGEST as usize >> choices.below(3), 0);
+        .send_ahead(LINE..LONGEST as usize >> choices.below(3), 0);
     victim.reconnect(&mut choices);
     victim.connect(&mut choices);
     let opening = Opening {

@@ -198,7 +198,7 @@ impl Sender {
         let (message, is_few) = ((self.id, index), self.moving.len() < MOST_COPIES);
         let transfer = self.transfer(index).filter(|it| it.slot.is_some())?;
         let (size, offset) = (transfer.source.len, piece.offset.get() as usize);
-        if offset == 0 && size <= common.ahead && is_few {
+        if offset == 0 && size < common.ahead.end && is_few {
             transfer.copy = common.budget.copy(size).map(|(block, _lease)| Copy {
                 block,
                 _lease,
