@@ -10,10 +10,10 @@ use super::{Means, Stretch};
 const HELD_BY_ONE: f64 = 1.5e6;
 /// The most that are opened before any has shown its worth.
 const MOST_UNPROVEN: usize = 16;
-/// Bytes a second for which a flow is kept even if fewer would do: one may stumble.
-const CARRIED_BY_ONE: f64 = 2.5e8;
+/// Bytes a second of payload that a flow's thread is asked to copy, compress and send.
+const CARRIED_BY_ONE: f64 = 6e8;
 /// Beyond this, fewer flows are not tried: each would take long to grow.
-const FAR: Duration = Duration::from_millis(2);
+const FAR: Duration = Duration::from_millis(5);
 /// Measuring a rate takes this long, or two stretches. New flows get half of that to start.
 const MEASURE: Duration = Duration::from_millis(48);
 /// More flows must give this much more, and fewer this little less.
@@ -27,6 +27,11 @@ const PAUSE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs
 /// How many flows keep so many bytes in flight.
 pub fn to_hold(bytes: f64) -> usize {
     MOST_UNPROVEN.min((bytes / HELD_BY_ONE) as usize)
+}
+
+/// How many flows carry so many bytes of payload a second. One alone may stumble.
+pub fn to_carry(rate: f64) -> usize {
+    (1 + (rate / CARRIED_BY_ONE) as usize).max(2)
 }
 
 #[derive(Clone, Copy)]
@@ -46,6 +51,8 @@ pub struct Flows {
     sum: Stretch,
     stretches: u32,
     skipped: Duration,
+    /// For how long some of the count have not been open.
+    lacking: Duration,
     /// Fewer flows are tried next.
     downwards: bool,
     /// When the next trial may begin, and the pause before that.
@@ -87,7 +94,11 @@ impl Flows {
             (self.pause, self.downwards) = (None, false);
         }
         let paused = self.pause.is_some_and(|(until, _)| now < until);
-        if open < count || paused || !(limited || self.trial.is_some()) {
+        self.lacking = if open < count { self.lacking + stretch.time } else { Duration::ZERO };
+        if self.lacking > PAUSE.0 && self.trial.take().is_some() {
+            return self.turn(now);
+        }
+        if (open < count && self.lacking <= PAUSE.0) || paused || !(limited || self.trial.is_some()) {
             return;
         }
         let Some((rate, loss)) = self.measure(stretch, distance) else {
@@ -108,7 +119,7 @@ impl Flows {
             true if loss >= CONGESTED && count > start => start.max(count / 2),
             false if (0.8..1.05).contains(&(rate / means.port_rate)) => count,
             false if loss < CONGESTED => means.most_lanes.min(2 * count),
-            true if distance < FAR => ((rate / CARRIED_BY_ONE) as usize + 1).max(count / 4),
+            true if distance < FAR => to_carry(rate).max(count / 4),
             _ => count,
         };
         if next == count || (self.downwards && next > count) {

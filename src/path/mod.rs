@@ -23,8 +23,11 @@ const LONGEST_GAP: Duration = Duration::from_millis(50);
 const STRETCH: Duration = Duration::from_millis(12);
 /// With so much unacknowledged, it is the network that a sender waits for.
 const BACKLOG: usize = 96 << 10;
-/// A link is no longer taken for full after so many stretches that have not filled it.
-const DOUBTS: u32 = 24;
+/// A link counts as full once it has carried this much that way. A receiver that stalls looks the
+/// same, but takes little.
+const PROOF: u64 = 1 << 20;
+/// It no longer does after so many samples of traffic that has not filled it.
+const DOUBTS: u32 = 150;
 /// Bytes a second that a path is taken to carry until it shows more: 10 Gbit/s.
 const ASSUMED_RATE: f64 = 1.25e9;
 /// A message goes ahead of its buffer if a round trip at this rate would carry it. Larger ones
@@ -127,7 +130,7 @@ impl Stretch {
 #[derive(Clone, Copy)]
 struct Full {
     rate: f64,
-    /// Stretches since it was last seen full, and those in a row that compression has slowed.
+    /// Samples since it was last seen full, and the stretches in a row that compression has slowed.
     doubts: u32,
     slowed: u32,
 }
@@ -138,8 +141,11 @@ pub struct Path {
     distance: Option<Duration>,
     sampled: Option<Instant>,
     stretch: Stretch,
-    /// The rate of the last stretch, and whether that looked like a full link.
-    last: (f64, bool),
+    /// The rate of the last stretch.
+    rate: f64,
+    /// The bytes of the latest stretches that looked like a full link.
+    filled: u64,
+    payload_rate: f64,
     full: Option<Full>,
     /// Until when compression rests, and for how long.
     rest: Option<(Instant, Duration)>,
@@ -150,8 +156,13 @@ pub struct Path {
 impl Path {
     pub fn sample(&mut self, now: Instant, sample: &Sample, means: &Means) {
         self.locate(sample.flow.distance);
+        self.full.take_if(|full| {
+            full.doubts += 1;
+            full.doubts > DOUBTS
+        });
         let time = (self.sampled.replace(now)).map(|last| now.saturating_duration_since(last));
         let Some(time) = time.filter(|&time| sample.busy && time <= LONGEST_GAP) else {
+            self.headroom.update(now, sample.interactive, None);
             return;
         };
         self.stretch.add(time, sample);
@@ -164,6 +175,7 @@ impl Path {
                 .map(|it| it.rate);
             (self.headroom).update(now, sample.interactive, rate);
             if held_back {
+                self.full.iter_mut().for_each(|full| full.doubts = 0);
                 return;
             }
             self.judge(now, &stretch, means);
@@ -174,20 +186,25 @@ impl Path {
 
     fn judge(&mut self, now: Instant, stretch: &Stretch, means: &Means) {
         let rate = stretch.rate();
+        self.payload_rate += (rate * stretch.ratio() - self.payload_rate) / 4.0;
         // A link that carries nothing has failed, which is another matter.
         let filled = stretch.is_mostly(stretch.backlogged) && rate > 0.0;
         let filled = filled && rate < means.spare_rate();
-        let (_, filled_before) = std::mem::replace(&mut self.last, (rate, filled));
+        let proven = filled && self.filled >= PROOF;
+        self.rate = rate;
+        self.filled = if filled { self.filled + stretch.acknowledged } else { 0 };
         let Some(full) = &mut self.full else {
             let (doubts, slowed) = (0, 0);
-            self.full = (filled && filled_before).then_some(Full {
+            self.full = proven.then_some(Full {
                 rate,
                 doubts,
                 slowed,
             });
             return;
         };
-        full.doubts = if filled { 0 } else { full.doubts + 1 };
+        if filled {
+            full.doubts = 0;
+        }
         let compressed = stretch.ratio() > 1.02;
         if filled && (!compressed || rate > full.rate) {
             full.rate += (rate - full.rate) / 4.0;
@@ -204,7 +221,7 @@ impl Path {
             let time = recent.map_or(REST.0, |(_, last)| REST.1.min(2 * last));
             (self.rest, full.slowed) = (Some((now + time, time)), 0);
         }
-        if full.doubts >= DOUBTS || rate > 1.2 * means.spare_rate() {
+        if rate > 1.2 * means.spare_rate() {
             self.full = None;
         }
     }
@@ -232,7 +249,7 @@ impl Path {
 
     /// The bytes that fill it.
     pub fn in_flight(&self) -> usize {
-        (ASSUMED_RATE.max(self.last.0) * self.distance().as_secs_f64()) as usize
+        (ASSUMED_RATE.max(self.rate) * self.distance().as_secs_f64()) as usize
     }
 
     /// The sizes of the messages that should go on lanes without waiting for the peer. On a full
@@ -267,6 +284,7 @@ impl Path {
     pub fn lanes(&self, means: &Means) -> (usize, usize) {
         let start = self.first_lanes(means);
         let (used, kept) = self.flows.count().unwrap_or((start, start));
+        let used = used.max(flows::to_carry(self.payload_rate).min(means.usual_lanes));
         let kept = kept.max(means.usual_lanes);
         (used.min(means.most_lanes), kept.min(means.most_lanes))
     }

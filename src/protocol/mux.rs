@@ -114,6 +114,10 @@ impl Mux {
         self.common.window_wanted = (ROOMY + 2 * in_flight).next_multiple_of(ROOMY);
     }
 
+    pub fn sends_ahead(&self) -> bool {
+        !self.common.ahead.is_empty()
+    }
+
     /// Whether a message has been pushed since the last call. Its frame should leave before its
     /// pieces do.
     pub fn has_pushed(&mut self) -> bool {

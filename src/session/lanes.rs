@@ -249,9 +249,10 @@ impl Lanes {
             0 => 0.75,
             workers => (workers * ranks) as f64,
         };
+        let set = state.session.directory.settings.flows.unwrap_or(MAX_LANES);
         Means {
             usual_lanes: pool.lanes(ranks),
-            most_lanes: self.share(state).min(state.mux.lanes_allowed()),
+            most_lanes: self.share(state).min(state.mux.lanes_allowed()).min(set),
             threads: count / senders.max(1) as f64,
             port_rate: f64::from(state.session.device.device.speed) * 1e6 / 8.0,
             codec_speed: pool.codec_speed,

@@ -24,6 +24,8 @@ const SPIN: Duration = Duration::from_millis(1);
 /// Smaller pieces cost more in calls than they save, and larger ones balance badly.
 const PIECE_SIZES: (usize, usize) = (64 << 10, 512 << 10);
 
+const ASLEEP: usize = 1;
+
 pub struct Pool {
     cores: Cores,
     cap: Option<usize>,
@@ -147,7 +149,7 @@ pub struct Worker {
     poller: Poller,
     load: Mutex<Load>,
     mail: Mailbox<Mail>,
-    /// A hint: the address of the lane that it is moving, or 0.
+    /// A hint: the address of the lane that it is moving, [`ASLEEP`] or 0.
     serving: AtomicUsize,
 }
 
@@ -176,7 +178,11 @@ impl Worker {
     }
 
     pub fn is_busy_besides(&self, lane: &Arc<Lane>) -> bool {
-        ![0, Arc::as_ptr(lane).addr()].contains(&self.serving.load(Ordering::Relaxed))
+        ![0, ASLEEP, Arc::as_ptr(lane).addr()].contains(&self.serving.load(Ordering::Relaxed))
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        self.serving.load(Ordering::Relaxed) == ASLEEP
     }
 
     /// Takes a step on each of the `active` lanes, and drops those that have nothing more to move.
@@ -241,6 +247,7 @@ impl Worker {
                 std::thread::yield_now();
             } else if self.mail.may_sleep() {
                 timeout = None;
+                self.serving.store(ASLEEP, Ordering::Relaxed);
             }
             self.poller.wait(timeout, |token| {
                 lanes
@@ -248,6 +255,9 @@ impl Worker {
                     .into_iter()
                     .for_each(|lane| activate(&mut active, lane))
             });
+            if timeout.is_none() {
+                self.serving.store(0, Ordering::Relaxed);
+            }
         }
     }
 }

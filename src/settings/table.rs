@@ -118,7 +118,7 @@ pub const SETTINGS: &[Setting] = &[
         name: "RUSTNET_CONGESTION",
         allowed: "auto or host",
         default: "auto",
-        meaning: "Where the host's TCP congestion control is BBR, `auto` sends large messages with \
+        meaning: "Where the host's TCP congestion control is BBR, `auto` sends with \
                   CUBIC or Reno for as long as the path is short and loses next to nothing. Any \
                   other choice of the host's is always kept.",
         store: |settings, text| {

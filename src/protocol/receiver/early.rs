@@ -6,6 +6,9 @@ use crate::Result;
 use crate::protocol::{MAX_SENDS, violation};
 use crate::sys::heap::Grow;
 
+/// Gaps of fewer bytes are not worth closing.
+const SMALL: usize = 16 << 10;
+
 #[derive(Clone, Copy)]
 pub enum Body {
     Stashed { at: usize },
@@ -45,7 +48,7 @@ impl Early {
     pub fn stash(&mut self, tag: i32, payload: &[u8]) -> Result<()> {
         if self.live == 0 {
             self.stash.clear();
-        } else if self.stash.len() >= 2 * self.live + self.messages.len() {
+        } else if self.stash.len() >= 2 * self.live + self.messages.len().max(SMALL) {
             self.compact();
         }
         self.stash.make_room(payload.len())?;

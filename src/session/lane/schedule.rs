@@ -54,7 +54,7 @@ impl<'a> Guard<'a> {
         }
     }
 
-    /// Takes a step on one lane whose worker is busy with another, with the lock released
+    /// Takes a step on one lane whose worker is busy with another or asleep, with the lock released
     /// meanwhile. NCCL's thread would only spin, and where cores are few it adds half again.
     pub(in crate::session) fn help_workers(mut self) -> Self {
         self.helped = (self.helped + 1).checked_rem(self.lanes.len()).unwrap_or(0);
@@ -62,8 +62,11 @@ impl<'a> Guard<'a> {
             true => lane.activity.load(Relaxed) == CALLED,
             false => self.mux.expects_pieces(),
         };
+        // Over distance workers fall asleep between messages, and are slow to wake.
+        let far = self.mux.sends_ahead();
         let is_neglected = |lane: &&Arc<Lane>| {
-            (lane.worker.as_ref()).is_some_and(|worker| worker.is_busy_besides(lane))
+            (lane.worker.as_ref())
+                .is_some_and(|worker| worker.is_busy_besides(lane) || (far && worker.is_asleep()))
         };
         let lane = self
             .lanes

@@ -1,4 +1,4 @@
-//! Which congestion control a lane uses where the host's is BBR.
+//! Which congestion control a connection uses where the host's is BBR.
 //!
 //! BBR paces each packet by a timer, and probes for the round trip by all but stopping. That is
 //! worth it on a long or lossy path. On a short and clean one it only costs CPU and time.
@@ -26,6 +26,7 @@ pub fn shun_bbr(socket: &Socket) {
 pub fn restore_bbr(socket: &Socket, info: &libc::tcp_info) -> bool {
     let resent = info.tcpi_total_retrans;
     let lossy = resent >= LOSSY.0 && resent > info.tcpi_data_segs_out / LOSSY.1;
-    let suits = lossy || info.tcpi_min_rtt > SHORT_ROUND_TRIP;
+    // Until a round trip has been timed, the kernel reports the largest number.
+    let suits = lossy || (SHORT_ROUND_TRIP..u32::MAX).contains(&info.tcpi_min_rtt);
     suits && socket.set_tcp_congestion(b"bbr").is_ok()
 }

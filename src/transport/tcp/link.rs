@@ -51,6 +51,10 @@ impl TcpLink {
             pace: None,
         }
     }
+
+    fn suit_congestion_control(&mut self, info: &libc::tcp_info) {
+        self.owes_bbr = self.owes_bbr && !congestion::restore_bbr(&self.socket, info);
+    }
 }
 
 pub(super) fn info(socket: BorrowedFd<'_>) -> libc::tcp_info {
@@ -219,7 +223,7 @@ impl Link for TcpLink {
             return pace;
         }
         let info = info(self.socket.as_fd());
-        self.owes_bbr = self.owes_bbr && !congestion::restore_bbr(&self.socket, &info);
+        self.suit_congestion_control(&info);
         let window = u64::from(info.tcpi_snd_cwnd) * u64::from(info.tcpi_snd_mss);
         // A kernel that reports no round trip gives no reason to hold back.
         let pace = (window * 1000).checked_div(info.tcpi_rtt.into());
@@ -262,6 +266,7 @@ impl Link for TcpLink {
 
     fn status(&mut self) -> LinkStatus {
         let (info, now) = (info(self.socket.as_fd()), Instant::now());
+        self.suit_congestion_control(&info);
         let backlog = backlog(self.socket.as_fd());
         let unheard = Duration::from_millis(info.tcpi_last_ack_recv.into());
         let retrying = info.tcpi_retransmits > 0 || info.tcpi_probes > 0;
