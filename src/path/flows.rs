@@ -94,11 +94,16 @@ impl Flows {
             (self.pause, self.downwards) = (None, false);
         }
         let paused = self.pause.is_some_and(|(until, _)| now < until);
-        self.lacking = if open < count { self.lacking + stretch.time } else { Duration::ZERO };
+        self.lacking = if open < count {
+            self.lacking + stretch.time
+        } else {
+            Duration::ZERO
+        };
         if self.lacking > PAUSE.0 && self.trial.take().is_some() {
             return self.turn(now);
         }
-        if (open < count && self.lacking <= PAUSE.0) || paused || !(limited || self.trial.is_some()) {
+        if (open < count && self.lacking <= PAUSE.0) || paused || !(limited || self.trial.is_some())
+        {
             return;
         }
         let Some((rate, loss)) = self.measure(stretch, distance) else {

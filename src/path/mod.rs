@@ -192,7 +192,11 @@ impl Path {
         let filled = filled && rate < means.spare_rate();
         let proven = filled && self.filled >= PROOF;
         self.rate = rate;
-        self.filled = if filled { self.filled + stretch.acknowledged } else { 0 };
+        self.filled = if filled {
+            self.filled + stretch.acknowledged
+        } else {
+            0
+        };
         let Some(full) = &mut self.full else {
             let (doubts, slowed) = (0, 0);
             self.full = proven.then_some(Full {

@@ -318,7 +318,6 @@ impl Link for Plug {
                 packets: reading.packets,
                 resent: reading.status.retransmissions,
                 backlog,
-                unsent: backlog / 2,
                 distance: reading.distance,
             }
         }))

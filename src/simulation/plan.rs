@@ -8,10 +8,11 @@ use super::world::Story;
 use crate::protocol::blocks::LARGEST;
 use crate::protocol::{MAX_EAGER, MAX_GROUP, MAX_RECEIVES, MAX_SENDS, WINDOW};
 
-/// Messages are slices of this.
+/// Messages are slices of this. Its first half compresses.
 static TEXT: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut rng = fastrand::Rng::with_seed(0);
-    let period: Vec<_> = (0..100_003).map(|_| rng.u8(1..0xff)).collect();
+    let byte = |at| rng.u8(1..if at < 50_000 && at % 2 == 0 { 4 } else { 0xff });
+    let period: Vec<_> = (0..100_003).map(byte).collect();
     period.repeat(LARGEST / period.len() + 2)
 });
 

@@ -12,9 +12,8 @@ pub struct Flow {
     /// Packets of data, and those that were sent again.
     pub packets: u64,
     pub resent: u64,
-    /// Bytes that are not acknowledged, and those of them that have not left.
+    /// Bytes that are not acknowledged.
     pub backlog: usize,
-    pub unsent: usize,
     /// The shortest round trip, which no queue has lengthened.
     pub distance: Option<Duration>,
 }
@@ -35,7 +34,6 @@ impl Flow {
         self.packets += other.packets;
         self.resent += other.resent;
         self.backlog += other.backlog;
-        self.unsent += other.unsent;
         self.distance = self.distance.into_iter().chain(other.distance).min();
     }
 }

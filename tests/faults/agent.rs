@@ -32,7 +32,7 @@ pub enum Order {
         sizes: Sizes,
         handle: Handle,
     },
-    /// Connects from a new communicator. Only this order has no answer.
+    /// Connects from a new communicator. It has no answer.
     Meet {
         sizes: Sizes,
         handle: Handle,
@@ -42,6 +42,10 @@ pub enum Order {
         sends: bool,
         receives: bool,
     },
+    /// Posts no more sends, and answers as soon as all are done.
+    Settle,
+    /// Ends the process with nothing closed. It has no answer.
+    Exit,
     /// Closes a comm, as an abort would.
     Close(usize),
     /// Closes every comm and communicator.
@@ -186,6 +190,17 @@ impl Agent {
                 return Ok(None);
             }
             Order::Post { sends, receives } => (self.sends, self.receives) = (sends, receives),
+            Order::Settle => {
+                self.sends = false;
+                for slot in self.slots.iter_mut().filter(|slot| slot.progress.sends) {
+                    while slot.advance(false, false).map(|()| slot.progress.done)?
+                        < slot.progress.posted
+                    {
+                        thread::sleep(Duration::from_millis(1));
+                    }
+                }
+            }
+            Order::Exit => std::process::exit(0),
             Order::Close(comm) => self.slots[comm] = Slot::new(Stage::Closed),
             Order::Finalize => {
                 self.slots.clear();

@@ -220,6 +220,15 @@ impl Job {
         }
     }
 
+    pub fn exit(&mut self, rank: usize) -> Result<()> {
+        self.ranks[rank].absent = true;
+        self.group.send(rank, Order::Exit)
+    }
+
+    pub fn last_usage(&self, rank: usize) -> Option<Usage> {
+        self.ranks[rank].usage
+    }
+
     /// Watches the ranks until `reached`, and returns how long that took.
     pub fn until(
         &mut self,

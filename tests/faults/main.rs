@@ -11,7 +11,10 @@ mod site;
 mod stream;
 mod tap;
 
+mod ahead;
+mod budgets;
 mod cabling;
+mod compression;
 mod containers;
 mod deadlines;
 mod devices;

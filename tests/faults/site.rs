@@ -100,7 +100,7 @@ fn unshare(directory: &Path) -> Command {
         .envs([("PATH", &*path), ("TMPDIR", "/run"), (INSIDE, "1")]);
     command
         .env("NCCL_DEBUG", "INFO")
-        .envs(env::var_os("SEED").map(|seed| ("SEED", seed)))
+        .envs(env::vars().filter(|(name, _)| name == "SEED" || name == "PEERS"))
         .current_dir(directory)
         .process_group(0);
     command

@@ -20,12 +20,16 @@ pub enum Sizes {
     Mixed,
     /// All fit into one packet.
     Tiny,
+    /// All are of one page.
+    Small,
     /// All are sent without waiting for their receive.
     Eager,
     /// None is, but each fits into a socket.
     Medium,
     /// All are cut into pieces, if there are workers.
     Large,
+    /// The same, and they compress.
+    Tensors,
 }
 
 impl Sizes {
@@ -35,12 +39,24 @@ impl Sizes {
             Self::Tiny => &[200, 0, 8],
             Self::Eager => &[32 << 10, 20_000],
             Self::Medium => &[40_000],
-            Self::Large => &[614_400, 300_001],
+            Self::Small => &[4096],
+            Self::Large | Self::Tensors => &[614_400, 300_001],
         }
     }
 
-    fn of(self, number: usize) -> usize {
+    pub fn of(self, number: usize) -> usize {
         self.all()[number % self.all().len()]
+    }
+
+    fn message(self, number: usize) -> Vec<u8> {
+        let mut bytes = vec![0; self.of(number)];
+        pattern::fill(&mut bytes, number as u64);
+        if let Self::Tensors = self {
+            for word in bytes.as_chunks_mut().0 {
+                *word = (u128::from_le_bytes(*word) & (u128::MAX / 0xffff * 0x03ff)).to_le_bytes();
+            }
+        }
+        bytes
     }
 }
 
@@ -118,7 +134,7 @@ impl Stream {
             let (start, end, limit) = self.place(number);
             let request = match &self.end {
                 End::Send(comm) => {
-                    self.buffer.fill(start..end, number as u64);
+                    self.buffer.write(start, &self.sizes.message(number));
                     comm.isend(self.region.span(start..end), 0)?
                 }
                 End::Receive(comm) => {
@@ -148,8 +164,12 @@ impl Stream {
                 "message {number} has {} bytes",
                 done.size()
             );
-            let verified = self.buffer.verify(start..end, number as u64);
-            verified.with_context(|| format!("message {number}"))?;
+            let (found, expected) = (self.buffer.read(start..end), self.sizes.message(number));
+            ensure!(
+                found == expected,
+                "message {number} is wrong from byte {:?} on",
+                found.iter().zip(&expected).position(|(a, b)| a != b)
+            );
             // At the sender too, so that a resend from a finished buffer shows.
             self.buffer.set(start..end, BLANK);
             self.open.pop_front();
@@ -162,9 +182,8 @@ impl Stream {
     /// last word of a line vouches for the rest.
     pub fn audit(&self) -> Result<()> {
         for number in (self.done..self.posted()).filter(|_| !self.sends()) {
-            let (start, end, _) = self.place(number);
-            let mut expected = vec![0; end - start];
-            pattern::fill(&mut expected, number as u64);
+            let (start, ..) = self.place(number);
+            let expected = self.sizes.message(number);
             for (at, expected) in (start..).step_by(LINE).zip(expected.chunks_exact(LINE)) {
                 // SAFETY: the word is aligned, and inside the mapping.
                 let flag =

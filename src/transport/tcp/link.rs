@@ -95,7 +95,6 @@ fn flow(socket: BorrowedFd<'_>) -> Flow {
         } else {
             0
         },
-        unsent: info.tcpi_notsent_bytes as usize,
         distance: distance.map(|time| Duration::from_micros(time.into())),
     }
 }
