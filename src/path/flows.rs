@@ -14,6 +14,8 @@ const MOST_UNPROVEN: usize = 16;
 const CARRIED_BY_ONE: f64 = 6e8;
 /// Beyond this, fewer flows are not tried: each would take long to grow.
 const FAR: Duration = Duration::from_millis(5);
+/// In seconds. Bytes that are acknowledged sooner have waited for cores, not for the network.
+const HELD_UP: f64 = 250e-6;
 /// Measuring a rate takes this long, or two stretches. New flows get half of that to start.
 const MEASURE: Duration = Duration::from_millis(48);
 /// More flows must give this much more, and fewer this little less.
@@ -87,6 +89,7 @@ impl Flows {
         let count = self.count().map_or(start, |it| it.0).min(means.most_lanes);
         // Over distance there is a backlog even when the callers are the limit.
         let limited = stretch.is_mostly(stretch.backlogged)
+            && stretch.delay() >= HELD_UP
             && (distance < FAR || stretch.blocked == stretch.time);
         let slowed = limited && stretch.rate() < self.expected.0 / 2.0;
         self.expected.1 = if slowed { self.expected.1 + 1 } else { 0 };
@@ -109,6 +112,7 @@ impl Flows {
         let Some((rate, loss)) = self.measure(stretch, distance) else {
             return;
         };
+        tracing::trace!("{count} flows carry {rate:.0} bytes a second and lose {loss:.3}");
         if let Some(Trial { from, before, .. }) = self.trial.take() {
             let kept = match count > from {
                 true => rate >= GAIN * before && loss < CONGESTED,
@@ -124,7 +128,7 @@ impl Flows {
             true if loss >= CONGESTED && count > start => start.max(count / 2),
             false if (0.8..1.05).contains(&(rate / means.port_rate)) => count,
             false if loss < CONGESTED => means.most_lanes.min(2 * count),
-            true if distance < FAR => to_carry(rate).max(count / 4),
+            true if distance < FAR => to_carry(rate).min(start).max(count / 4),
             _ => count,
         };
         if next == count || (self.downwards && next > count) {

@@ -90,6 +90,8 @@ struct Stretch {
     backlogged: Duration,
     blocked: Duration,
     pressed: Duration,
+    /// The backlog, in byte-seconds.
+    held: f64,
     acknowledged: u64,
     packets: u64,
     resent: u64,
@@ -102,6 +104,7 @@ impl Stretch {
         let backlogged = sample.flow.backlog >= BACKLOG;
         let blocked = sample.queued;
         self.time += time;
+        self.held += sample.flow.backlog as f64 * time.as_secs_f64();
         self.backlogged += time * backlogged.into();
         self.blocked += time * blocked.into();
         self.pressed += time * (backlogged || blocked).into();
@@ -119,6 +122,11 @@ impl Stretch {
     /// In bytes a second, on the wire.
     fn rate(&self) -> f64 {
         self.acknowledged as f64 / self.time.as_secs_f64()
+    }
+
+    /// For how long a byte stayed with the kernel.
+    fn delay(&self) -> f64 {
+        self.held / self.acknowledged.max(1) as f64
     }
 
     fn ratio(&self) -> f64 {
@@ -251,6 +259,11 @@ impl Path {
         self.headroom.limit()
     }
 
+    /// Whether it is so far that the kernel spreads each connection's packets over time.
+    pub fn is_paced(&self) -> bool {
+        self.distance() >= PACED.0
+    }
+
     /// The bytes that fill it.
     pub fn in_flight(&self) -> usize {
         (ASSUMED_RATE.max(self.rate) * self.distance().as_secs_f64()) as usize
@@ -265,7 +278,7 @@ impl Path {
             _ if distance < NEAR => 0,
             _ => (AHEAD_RATE * distance.as_secs_f64()) as usize,
         };
-        match has_lanes && distance >= PACED.0 {
+        match has_lanes && self.is_paced() {
             true => PACED.1..largest,
             false => MAX_EAGER + 1..largest,
         }

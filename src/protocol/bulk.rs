@@ -109,7 +109,12 @@ impl Bulk {
 
     /// Cutting a message up shortens its journey, but only while lanes would otherwise be idle.
     pub fn share_out(&self, cut: Cut) -> Cut {
-        let shares = cut.shares.div_ceil(self.moving.max(1));
+        let messages = if cut.paced {
+            self.lanes.len()
+        } else {
+            self.moving
+        };
+        let shares = cut.shares.div_ceil(messages.max(1));
         Cut { shares, ..cut }
     }
 

@@ -196,6 +196,7 @@ fn whole(low: u32, high: u32) -> u64 {
     u64::from(low) | u64::from(high) << 32
 }
 
+#[inline]
 fn put(out: &mut impl FnMut(&[u8]), kind: u8, words: &[u32], tail: &[u8]) {
     let mut head = [U32::ZERO; 2 + MAX_WORDS];
     head[0].set(u32::from(kind) | (words.len() as u32) << 8);
@@ -251,6 +252,7 @@ fn target(words: &[u32], tail: &[u8]) -> Option<Target> {
 }
 
 impl<'a> Frame<'a> {
+    #[inline]
     pub fn encode(&self, out: &mut impl FnMut(&[u8])) {
         match *self {
             Self::Ack { offset } => put(out, 1, &[offset], &[]),

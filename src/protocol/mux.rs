@@ -225,6 +225,7 @@ impl Mux {
             Role::Send(_) => Err(violation("it wrote to a comm that it receives on")),
             Role::Receive(receiver) => receiver.arrived(buffer, size, common),
         })
+        .map(drop)
     }
 
     fn handle_all(&mut self, inbox: &mut Inbox) -> Result<()> {
@@ -289,16 +290,6 @@ impl Mux {
                 self.lanes_allowed = MAX_LANES.min(most as usize);
                 return Ok(());
             }
-            Frame::Eager { comm, payload, .. } if self.comms.get(comm)?.error.is_some() => {
-                return common
-                    .window
-                    .pass(eager_cost(payload.len()), &mut common.out);
-            }
-            Frame::Push { comm, size, .. } if self.comms.get(comm)?.error.is_some() => {
-                // Its pieces must not reach a later comm with this number.
-                self.fence_wanted = true;
-                return (common.window).pass(Block::size_for(size as usize), &mut common.out);
-            }
             Frame::Piece { piece, .. } => piece.comm.get(),
             Frame::Eager { comm, .. }
             | Frame::Push { comm, .. }
@@ -310,21 +301,34 @@ impl Mux {
             | Frame::Done { comm, .. }
             | Frame::Placed { comm, .. } => comm,
         };
-        self.deliver(id, |role, common| match role {
+        let delivered = self.deliver(id, |role, common| match role {
             Role::Send(sender) => sender.handle(frame, common),
             Role::Receive(receiver) => receiver.handle(frame, common),
-        })
+        })?;
+        let cost = match frame {
+            _ if delivered => return Ok(()),
+            Frame::Eager { payload, .. } => eager_cost(payload.len()),
+            Frame::Push { size, .. } => {
+                // Its pieces must not reach a later comm with this number.
+                self.fence_wanted = true;
+                Block::size_for(size as usize)
+            }
+            _ => return Ok(()),
+        };
+        self.common.window.pass(cost, &mut self.common.out)
     }
 
-    /// Has a comm `act` on what the peer sent, unless it has failed. An error fails only the comm.
+    /// Has a comm `act` on what the peer sent. An error fails only the comm. Returns false if it
+    /// had failed before.
+    #[inline]
     fn deliver(
         &mut self,
         id: CommId,
         act: impl FnOnce(&mut Role, &mut Common) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let comm = self.comms.get(id)?;
         if comm.error.is_some() {
-            return Ok(());
+            return Ok(false);
         }
         let outcome = act(&mut comm.role, &mut self.common);
         comm.wake();
@@ -332,7 +336,7 @@ impl Mux {
         if let Some(error) = outcome.err().or_else(|| comm.closing.take_if(delivered)) {
             self.fail(id, error);
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Begins `epoch` on new links. The old ones are gone and nothing still uses them. The peer

@@ -142,10 +142,9 @@ impl Receiver {
             );
             match self.early.take(tag) {
                 Some((size, Body::Stashed { at })) => {
-                    let early = std::mem::take(&mut self.early);
-                    let outcome = self.fill(id, early.bytes(at, size), common);
-                    self.early = early;
-                    outcome?;
+                    let payload = self.early.bytes(at, size);
+                    Self::land(&mut self.buffers[index], payload, common)?;
+                    self.filled(id, size, common);
                 }
                 Some((size, Body::Offered { slot })) => self.grant(id, size, slot, common)?,
                 Some((_, Body::Pushed { number })) => self.bind(number, id, common)?,
@@ -210,7 +209,10 @@ impl Receiver {
                 common.window.charge(eager_cost(payload.len()))?;
                 self.announce_for = self.announce_for.saturating_sub(1);
                 match self.next_buffer(tag) {
-                    Some(buffer) => self.fill(buffer.id, payload, common)?,
+                    Some(Unmatched { id, .. }) => {
+                        Self::land(self.unfilled(id)?, payload, common)?;
+                        self.filled(id, payload.len(), common);
+                    }
                     None => self.early.stash(tag, payload)?,
                 }
             }
@@ -310,40 +312,40 @@ impl Receiver {
         Ok(())
     }
 
+    #[inline]
     fn next_buffer(&mut self, tag: i32) -> Option<Unmatched> {
         self.seen = self.seen.wrapping_add(1);
         let at = self.unmatched.iter().position(|buffer| buffer.tag == tag)?;
         self.unmatched.remove(at)
     }
 
+    #[inline]
     fn find(&mut self, id: u32) -> Option<&mut Posted> {
         let posted = self.buffers.get_mut(id as usize % MAX_SENDS);
         posted.filter(|posted| posted.id == id && posted.span.is_some())
     }
 
+    #[inline]
     fn unfilled(&mut self, id: u32) -> Result<&mut Posted> {
         self.find(id)
             .ok_or_else(|| violation("it sent data for a buffer that is not posted"))
     }
 
-    /// Gives a buffer to a message that the sender has not matched with it.
-    fn assign(&mut self, id: u32, size: usize) -> Result<&mut Posted> {
-        let posted = self.unfilled(id)?;
-        if posted.size.is_some() {
-            return Err(violation("it sent two messages to one buffer"));
-        }
-        posted.set_size(size)?;
-        Ok(posted)
-    }
-
-    fn fill(&mut self, id: u32, payload: &[u8], common: &mut Common) -> Result<()> {
+    /// Puts an eager message into its buffer.
+    #[inline]
+    fn land(posted: &mut Posted, payload: &[u8], common: &mut Common) -> Result<()> {
         (common.window).release(eager_cost(payload.len()), &mut common.out);
-        self.assign(id, payload.len())?.write(0, payload, common)?;
-        self.complete(id, common);
-        self.give_back(payload.len() as u32 + EAGER_OVERHEAD, common);
-        Ok(())
+        posted.assign(payload.len())?;
+        posted.write(0, payload, common)
     }
 
+    #[inline]
+    fn filled(&mut self, id: u32, size: usize, common: &mut Common) {
+        self.complete(id, common);
+        self.give_back(size as u32 + EAGER_OVERHEAD, common);
+    }
+
+    #[inline]
     fn give_back(&mut self, bytes: u32, common: &mut Common) {
         self.refund += bytes;
         if self.refund >= REFUND && !self.failed {
@@ -417,6 +419,7 @@ impl Receiver {
         }
     }
 
+    #[inline]
     fn complete(&mut self, id: u32, common: &mut Common) {
         let index = id as usize % MAX_SENDS;
         let posted = &mut self.buffers[index];

@@ -56,6 +56,7 @@ impl Outbox {
         }
     }
 
+    #[inline]
     fn append(&mut self, bytes: &[u8]) {
         if self.starved.is_none() {
             match self.bytes.make_room(bytes.len()) {
@@ -86,12 +87,14 @@ impl Outbox {
     }
 
     /// Adds a frame that the next flush must send.
+    #[inline]
     pub fn push(&mut self, frame: Frame<'_>) {
         self.push_lazy(frame);
         self.hurry();
     }
 
     /// Adds a frame that can wait to be sent with others.
+    #[inline]
     pub fn push_lazy(&mut self, frame: Frame<'_>) {
         frame.encode(&mut |bytes| self.append(bytes));
         self.needed = self.end();

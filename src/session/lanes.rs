@@ -296,7 +296,10 @@ impl Lanes {
             workers += usize::from(duty == Duty::Working && lane.worker.is_some());
         }
         (state.mux).send_ahead(self.path.ahead(working > 0), self.path.in_flight());
-        state.cut = Some(threads.pool.cut(workers, threads.ranks));
+        state.cut = Some(match self.path.is_paced() {
+            true => threads.pool.paced_cut(working),
+            false => threads.pool.cut(workers, threads.ranks),
+        });
         match state.mux.way() {
             Way::Logged if working > 0 || !state.wants_lanes => state.mux.set_way(Way::Lanes),
             Way::Lanes if state.wants_lanes && self.wanted == 0 => state.mux.set_way(Way::Logged),

@@ -77,6 +77,16 @@ impl Pool {
         self.fixed_cut.unwrap_or(Cut {
             shares: workers.min(self.share(ranks)).max(1),
             sizes: (PIECE_SIZES.0, PIECE_SIZES.1 << usize::from(workers == 0)),
+            paced: false,
+        })
+    }
+
+    /// The same for so many `lanes` that the kernel paces.
+    pub fn paced_cut(&self, lanes: usize) -> Cut {
+        self.fixed_cut.unwrap_or(Cut {
+            shares: lanes.max(1),
+            sizes: (PIECE_SIZES.0 / 4, PIECE_SIZES.1),
+            paced: true,
         })
     }
 

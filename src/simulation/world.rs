@@ -141,7 +141,16 @@ impl World {
             };
             let least = if roomy { 32 << 10 } else { LINE << rng.u8(..4) };
             let (shares, sizes) = (rng.usize(1..6), (least, 256 << 10));
-            Rank::new(&site, host, Cut { shares, sizes }, &mut rng)
+            Rank::new(
+                &site,
+                host,
+                Cut {
+                    shares,
+                    sizes,
+                    paced: shares % 2 == 0,
+                },
+                &mut rng,
+            )
         };
         let mut ranks: Vec<_> = (0..count).map(rank).collect();
         let tick = (2 * network.get().topology.delay / 3).max(20);

@@ -334,6 +334,7 @@ impl Slot {
             Err(error) if Code::of(&error).is_some() => {
                 self.progress.error = Some(error.to_string());
                 if let Stage::Open(stream) = &mut self.stage {
+                    self.progress.done = stream.done;
                     let again = stream.post().and_then(|()| stream.collect());
                     ensure!(again.is_err(), "a later call succeeded after: {error}");
                 }

@@ -8,6 +8,8 @@ use crate::protocol::frame::Piece;
 pub struct Cut {
     pub shares: usize,
     pub sizes: (usize, usize),
+    /// The kernel paces each lane to its part of the path, so a message is quickest on all.
+    pub paced: bool,
 }
 
 impl Cut {
@@ -42,6 +44,7 @@ mod tests {
         let next = || {
             let cut = Cut {
                 shares: shares(),
+                paced: false,
                 sizes,
             };
             let len = (rest.len.get() > 0).then(|| cut.first(&rest))?;

@@ -453,6 +453,7 @@ impl Victim {
         let cut = Cut {
             shares: 3,
             sizes: (LINE, MAX_TAIL),
+            paced: false,
         };
         while let Some(part) = self.mux.take_piece(cut) {
             let len = part.piece.range().unwrap().len();

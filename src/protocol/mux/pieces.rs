@@ -136,6 +136,7 @@ impl Mux {
         let cut = Cut {
             shares: 1,
             sizes: (LINE, MAX_TAIL),
+            paced: false,
         };
         while !self.common.bulk.logged.is_empty()
             && self.common.out.held() < LOGGED_AHEAD
@@ -169,6 +170,7 @@ impl Mux {
         let cut = Cut {
             shares: count,
             sizes: (MIN_STRIPE, usize::MAX),
+            paced: false,
         };
         while let Some(&(comm, number)) = self.common.bulk.direct.front() {
             let Some(sender) = sender(&mut self.comms, comm) else {

@@ -31,6 +31,7 @@ impl Mux {
     /// # Safety
     /// `buffer` stays readable and unchanged until the request is done, or the comm has failed
     /// and the links that it had then are gone.
+    #[inline]
     pub unsafe fn send(&mut self, id: CommId, buffer: Buffer<'_>, tag: i32) -> Result<Option<u8>> {
         let comm = self.comms.get(id)?;
         comm.check()?;
@@ -42,6 +43,7 @@ impl Mux {
         outcome.inspect_err(|error| self.fail(id, error.clone()))
     }
 
+    #[inline]
     pub fn collect_send(&mut self, id: CommId, slot: u8) -> Result<Option<usize>> {
         let comm = self.comms.get(id)?;
         let Role::Send(sender) = &mut comm.role else {
@@ -67,6 +69,7 @@ impl Mux {
     ///
     /// # Safety
     /// The buffers stay writable, and are otherwise unused, for as long as in [`Self::send`].
+    #[inline]
     pub unsafe fn receive(
         &mut self,
         id: CommId,
@@ -82,6 +85,7 @@ impl Mux {
         outcome.inspect_err(|error| self.fail(id, error.clone()))
     }
 
+    #[inline]
     pub fn collect_receive(
         &mut self,
         id: CommId,

@@ -37,12 +37,14 @@ pub struct Comm {
 }
 
 impl Comm {
+    #[inline]
     pub fn wake(&self) {
         if let Some(waker) = &self.waker {
             waker.unpark();
         }
     }
 
+    #[inline]
     pub fn check(&self) -> Result<()> {
         (self.error.as_ref().or(self.closing.as_ref())).map_or(Ok(()), |error| Err(error.clone()))
     }
@@ -57,6 +59,7 @@ pub struct Comms {
 }
 
 impl Comms {
+    #[inline]
     pub fn get(&mut self, id: CommId) -> Result<&mut Comm> {
         let comm = self
             .table

@@ -33,6 +33,7 @@ pub struct Early {
 }
 
 impl Early {
+    #[inline]
     pub fn add(&mut self, tag: i32, size: usize, body: Body) -> Result<()> {
         let is_offer = matches!(body, Body::Offered { .. });
         if is_offer && self.offers == MAX_SENDS {
@@ -45,6 +46,7 @@ impl Early {
         Ok(())
     }
 
+    #[inline]
     pub fn stash(&mut self, tag: i32, payload: &[u8]) -> Result<()> {
         if self.live == 0 {
             self.stash.clear();
@@ -78,6 +80,7 @@ impl Early {
         self.remove(at)
     }
 
+    #[inline]
     fn remove(&mut self, at: usize) -> Option<(usize, Body)> {
         let Message { size, body, .. } = self.messages.remove(at)?;
         match body {
@@ -89,11 +92,9 @@ impl Early {
     }
 
     /// Those of a message that was just taken. An empty one may have been placed past the end.
+    #[inline]
     pub fn bytes(&self, at: usize, size: usize) -> &[u8] {
-        if size == 0 {
-            return &[];
-        }
-        &self.stash[at..at + size]
+        self.stash.get(at..at + size).unwrap_or_default()
     }
 
     pub fn bodies(&self) -> impl Iterator<Item = Body> {

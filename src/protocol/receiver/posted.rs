@@ -28,6 +28,7 @@ pub struct Posted {
 }
 
 impl Posted {
+    #[inline]
     pub fn set_size(&mut self, size: usize) -> Result<()> {
         let capacity = self.span.as_ref().map_or(0, |span| span.len);
         if size > capacity {
@@ -39,7 +40,17 @@ impl Posted {
         Ok(())
     }
 
+    /// Gives it to a message that the sender has not matched with it.
+    #[inline]
+    pub fn assign(&mut self, size: usize) -> Result<()> {
+        if self.size.is_some() {
+            return Err(violation("it sent two messages to one buffer"));
+        }
+        self.set_size(size)
+    }
+
     /// `payload` must end within the size that was set.
+    #[inline]
     pub fn write(&self, offset: usize, payload: &[u8], common: &mut Common) -> Result<()> {
         let Some(span) = &self.span else {
             return Ok(());
@@ -56,10 +67,12 @@ impl Posted {
         common.bulk.target(self.id, span, self.polled)
     }
 
+    #[inline]
     pub fn hide(&mut self, common: &mut Common) {
         common.exposed -= usize::from(std::mem::take(&mut self.exposed));
     }
 
+    #[inline]
     pub fn close(&mut self, common: &mut Common) {
         self.span = None;
         self.hide(common);

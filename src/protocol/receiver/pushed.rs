@@ -106,7 +106,8 @@ impl Receiver {
         let pushed = self.pushed(number)?;
         pushed.buffer = Some(id);
         let size = pushed.size;
-        if let Err(error) = self.assign(id, size).map(|posted| posted.hide(common)) {
+        let assign = |posted: &mut Posted| posted.assign(size).map(|()| posted.hide(common));
+        if let Err(error) = self.unfilled(id).and_then(assign) {
             self.discard(number, common);
             return Err(error);
         }
