@@ -12,6 +12,7 @@ const HELD_BY_ONE: f64 = 1.5e6;
 const MOST_UNPROVEN: usize = 16;
 /// Bytes a second of payload that a flow's thread is asked to copy, compress and send.
 const CARRIED_BY_ONE: f64 = 6e8;
+const SLOW: f64 = 5e7;
 /// Beyond this, fewer flows are not tried: each would take long to grow.
 const FAR: Duration = Duration::from_millis(5);
 /// In seconds. Bytes that are acknowledged sooner have waited for cores, not for the network.
@@ -21,8 +22,10 @@ const MEASURE: Duration = Duration::from_millis(48);
 /// More flows must give this much more, and fewer this little less.
 const GAIN: f64 = 1.15;
 const LOSS: f64 = 0.96;
-/// Flows that lose this part of their packets are only taking from other senders.
+/// Flows that lose this part of their packets are only taking from other senders, unless half as
+/// many carry less than the second part.
 const CONGESTED: f64 = 0.05;
+const POLICED: f64 = 0.65;
 /// The pause after trials that changed nothing is the first, doubled up to the second.
 const PAUSE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 
@@ -31,9 +34,10 @@ pub fn to_hold(bytes: f64) -> usize {
     MOST_UNPROVEN.min((bytes / HELD_BY_ONE) as usize)
 }
 
-/// How many flows carry so many bytes of payload a second. One alone may stumble.
+/// How many flows carry so many bytes of payload a second. One alone may stumble, but on a slow
+/// link the bursts of two already make a queue.
 pub fn to_carry(rate: f64) -> usize {
-    (1 + (rate / CARRIED_BY_ONE) as usize).max(2)
+    (1 + (rate / CARRIED_BY_ONE) as usize).max(1 + usize::from(rate > SLOW))
 }
 
 #[derive(Clone, Copy)]
@@ -55,6 +59,7 @@ pub struct Flows {
     skipped: Duration,
     /// For how long some of the count have not been open.
     lacking: Duration,
+    grown: bool,
     /// Fewer flows are tried next.
     downwards: bool,
     /// When the next trial may begin, and the pause before that.
@@ -72,9 +77,9 @@ impl Flows {
         }
     }
 
-    /// Whether the rate may be about to grow with the count.
-    pub fn is_growing(&self) -> bool {
-        self.trial.is_some() || (self.pause.is_none() && !self.downwards)
+    /// Whether trials have found the count, for the time being.
+    pub fn is_settled(&self) -> bool {
+        self.trial.is_none() && self.pause.is_some() && !self.downwards
     }
 
     /// `start` is the count before any trial, and `open` how many lanes there are.
@@ -116,19 +121,21 @@ impl Flows {
         if let Some(Trial { from, before, .. }) = self.trial.take() {
             let kept = match count > from {
                 true => rate >= GAIN * before && loss < CONGESTED,
-                false => rate >= LOSS * before || (loss >= CONGESTED && count >= start),
+                false => rate >= before * if loss < CONGESTED { LOSS } else { POLICED },
             };
             if !kept {
                 return self.turn(now);
             }
+            self.grown = count > from;
             (self.settled, self.pause) = (Some(count), None);
         }
         self.expected = (rate, 0);
         let next = match self.downwards {
-            true if loss >= CONGESTED && count > start => start.max(count / 2),
+            true if count > start => start.max(count / 2),
+            true if distance < FAR && loss >= CONGESTED => count.div_ceil(2),
             false if (0.8..1.05).contains(&(rate / means.port_rate)) => count,
             false if loss < CONGESTED => means.most_lanes.min(2 * count),
-            true if distance < FAR => to_carry(rate).min(start).max(count / 4),
+            true if distance < FAR => to_carry(rate),
             _ => count,
         };
         if next == count || (self.downwards && next > count) {
@@ -143,6 +150,9 @@ impl Flows {
 
     /// The rate, and the part of the packets that was lost, once enough has been seen.
     fn measure(&mut self, stretch: &Stretch, distance: Duration) -> Option<(f64, f64)> {
+        if stretch.draining {
+            self.skipped = Duration::ZERO;
+        }
         // Slow start takes some eight round trips.
         if self.skipped < (MEASURE / 2).max(8 * distance) {
             self.skipped += stretch.time;
@@ -163,7 +173,8 @@ impl Flows {
 
     /// Nothing more is to be gained in this direction. After both, it pauses.
     fn turn(&mut self, now: Instant) {
-        self.downwards = !self.downwards;
+        // Fewer are known to be slower if more have just been faster.
+        self.downwards = !std::mem::take(&mut self.grown) && !self.downwards;
         if !self.downwards {
             let time = self
                 .pause

@@ -54,6 +54,8 @@ pub struct Sample {
     pub busy: bool,
     /// Pieces are waiting for a lane now.
     pub queued: bool,
+    /// Lanes that take no more pieces still have some to deliver.
+    pub draining: bool,
     /// The bytes of the pieces that lanes have sent, and what those came to on the wire.
     pub payload: u64,
     pub wire: u64,
@@ -92,6 +94,7 @@ struct Stretch {
     pressed: Duration,
     /// The backlog, in byte-seconds.
     held: f64,
+    draining: bool,
     acknowledged: u64,
     packets: u64,
     resent: u64,
@@ -104,6 +107,7 @@ impl Stretch {
         let backlogged = sample.flow.backlog >= BACKLOG;
         let blocked = sample.queued;
         self.time += time;
+        self.draining |= sample.draining;
         self.held += sample.flow.backlog as f64 * time.as_secs_f64();
         self.backlogged += time * backlogged.into();
         self.blocked += time * blocked.into();
@@ -179,7 +183,7 @@ impl Path {
             let held_back = self.limit().is_some();
             let rate = self
                 .full
-                .filter(|_| !self.flows.is_growing())
+                .filter(|_| self.flows.is_settled())
                 .map(|it| it.rate);
             (self.headroom).update(now, sample.interactive, rate);
             if held_back {

@@ -75,6 +75,7 @@ impl Model {
                 },
                 busy: true,
                 queued: true,
+                draining: false,
                 payload: (wire * ratio) as u64,
                 wire: wire as u64,
                 lanes,

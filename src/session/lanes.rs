@@ -143,8 +143,9 @@ impl Lanes {
             (sample.payload, sample.wire) = std::mem::take(&mut state.lanes_sent);
             let lanes = Vec::from_iter(state.lanes_going(true).cloned());
             drop(state);
-            for flow in lanes.iter().filter_map(|lane| lane.measure()) {
+            for (lane, flow) in lanes.iter().filter_map(|it| Some((it, it.measure()?))) {
                 sample.flow.add(&flow);
+                sample.draining |= flow.backlog > 0 && lane.duty() != Duty::Working;
                 sample.lanes += 1;
             }
             self.path.sample(now, &sample, &means);
