@@ -137,7 +137,7 @@ fn drain(directory: &Directory, settled: impl Fn(&Mux) -> bool) {
             let Some(mut state) = session.lock_before(*since + LINGER.0) else {
                 return false;
             };
-            state.mux.hurry();
+            state.mux.flush_soon();
             state.transmit();
             let (now, outstanding) = (Instant::now(), state.mux.outstanding());
             // A peer that goes on talking must not keep a process that has nothing left to send.

@@ -63,11 +63,11 @@ impl Fallback {
         };
         let furthest = state.mux.outbox().furthest();
         let waiting = self.unsent_since.filter(|unsent| unsent.0 == furthest);
-        self.unsent_since = (state.mux.has_news()).then(|| waiting.unwrap_or((furthest, now)));
+        self.unsent_since = (state.mux.has_unsent()).then(|| waiting.unwrap_or((furthest, now)));
         if flush
             && waiting.is_some_and(|(_, since)| !relaxed || now - since >= DELAYED_ACK_ON_FABRIC)
         {
-            state.mux.hurry();
+            state.mux.flush_soon();
         }
         state.ticking = true;
         let mut busy = state.transmit();
@@ -107,7 +107,7 @@ impl Fallback {
             unwatched = on_fabric && links.control().descriptor().is_none();
         }
         state.ticking = Some(now) < self.active_until
-            || state.mux.has_news()
+            || state.mux.has_unsent()
             || state.writes_open
             || state.mux.lane_work() > 0;
         let pause = match state.ticking {

@@ -118,7 +118,7 @@ pub enum Frame<'a> {
         payload: &'a [u8],
     },
     /// Stands for a large message in the order of messages.
-    Offer {
+    ReadyToSend {
         comm: u32,
         tag: i32,
         size: u32,
@@ -131,14 +131,14 @@ pub enum Frame<'a> {
         size: u32,
     },
     /// A buffer that was still free after `seen` messages.
-    Announce {
+    ReadyToReceive {
         comm: u32,
         tag: i32,
         seen: u32,
         target: Target,
     },
-    /// The buffer for an `Offer`, unless it was announced.
-    Grant {
+    /// The buffer for an `ReadyToSend`, unless it was announced.
+    ClearToSend {
         comm: u32,
         slot: u32,
         target: Target,
@@ -279,19 +279,19 @@ impl<'a> Frame<'a> {
                 reason,
             } => put(out, 6, &[comm, misuse.into()], reason),
             Self::Eager { comm, tag, payload } => put(out, 7, &[comm, tag as u32], payload),
-            Self::Offer {
+            Self::ReadyToSend {
                 comm,
                 tag,
                 size,
                 slot,
             } => put(out, 8, &[comm, tag as u32, size, slot], &[]),
-            Self::Announce {
+            Self::ReadyToReceive {
                 comm,
                 tag,
                 seen,
                 ref target,
             } => put_target(out, 9, [comm, tag as u32, seen], target),
-            Self::Grant {
+            Self::ClearToSend {
                 comm,
                 slot,
                 ref target,
@@ -389,19 +389,19 @@ impl<'a> Frame<'a> {
                 tag: tag as i32,
                 payload,
             },
-            (8, &[comm, tag, size, slot], []) => Self::Offer {
+            (8, &[comm, tag, size, slot], []) => Self::ReadyToSend {
                 comm,
                 tag: tag as i32,
                 size,
                 slot,
             },
-            (9, &[comm, tag, seen, ref rest @ ..], keys) => Self::Announce {
+            (9, &[comm, tag, seen, ref rest @ ..], keys) => Self::ReadyToReceive {
                 comm,
                 tag: tag as i32,
                 seen,
                 target: target(rest, keys)?,
             },
-            (10, &[comm, slot, 0, ref rest @ ..], keys) => Self::Grant {
+            (10, &[comm, slot, 0, ref rest @ ..], keys) => Self::ClearToSend {
                 comm,
                 slot,
                 target: target(rest, keys)?,

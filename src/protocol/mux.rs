@@ -170,9 +170,9 @@ impl Mux {
     }
 
     /// Makes the next flush send the frames that were being batched, acknowledgements too.
-    pub fn hurry(&mut self) {
+    pub fn flush_soon(&mut self) {
         self.acknowledge();
-        self.common.out.hurry();
+        self.common.out.mark_urgent();
     }
 
     fn acknowledge(&mut self) {
@@ -214,7 +214,7 @@ impl Mux {
         let untold = (self.inbox.received() - self.told) as usize;
         if any && untold.max(self.common.out.unsent()) >= ACK_EVERY {
             self.owed = true;
-            self.hurry();
+            self.flush_soon();
         }
         Ok(any)
     }
@@ -293,9 +293,9 @@ impl Mux {
             Frame::Piece { piece, .. } => piece.comm.get(),
             Frame::Eager { comm, .. }
             | Frame::Push { comm, .. }
-            | Frame::Offer { comm, .. }
-            | Frame::Announce { comm, .. }
-            | Frame::Grant { comm, .. }
+            | Frame::ReadyToSend { comm, .. }
+            | Frame::ReadyToReceive { comm, .. }
+            | Frame::ClearToSend { comm, .. }
             | Frame::Need { comm, .. }
             | Frame::Credit { comm, .. }
             | Frame::Done { comm, .. }
@@ -400,7 +400,7 @@ impl Mux {
     }
 
     /// Whether the peer has yet to be told something, urgent or not.
-    pub fn has_news(&self) -> bool {
+    pub fn has_unsent(&self) -> bool {
         self.owed || self.link_busy || self.common.out.unsent() > 0
     }
 

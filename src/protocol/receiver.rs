@@ -21,7 +21,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// Buffers are announced ahead until this many small messages have come in a row.
 const ANNOUNCE_STREAK: u8 = 4;
-/// A sender that knows of so many untouched buffers is in no hurry for more.
+/// A sender that knows of so many untouched buffers can wait to hear of more.
 const IN_HAND: usize = 2;
 
 /// Where the bytes of a piece go.
@@ -146,7 +146,9 @@ impl Receiver {
                     Self::land(&mut self.buffers[index], payload, common)?;
                     self.filled(id, size, common);
                 }
-                Some((size, Body::Offered { slot })) => self.grant(id, size, slot, common)?,
+                Some((size, Body::Waiting { slot })) => {
+                    self.clear_to_send(id, size, slot, common)?
+                }
                 Some((_, Body::Pushed { number })) => self.bind(number, id, common)?,
                 None if self.failed => self.buffers[index].span = None,
                 None => {
@@ -225,7 +227,7 @@ impl Receiver {
                     None => self.early.add(tag, size, Body::Pushed { number })?,
                 }
             }
-            Frame::Offer {
+            Frame::ReadyToSend {
                 tag, size, slot, ..
             } => {
                 let size = size as usize;
@@ -238,7 +240,7 @@ impl Receiver {
                         announced: None,
                         ..
                     }) => {
-                        self.grant(id, size, slot, common)?;
+                        self.clear_to_send(id, size, slot, common)?;
                         self.announce(common);
                     }
                     Some(Unmatched {
@@ -247,12 +249,12 @@ impl Receiver {
                         ..
                     }) if self.find(id).is_some() => {
                         if end > common.out.furthest() {
-                            common.out.hurry();
+                            common.out.mark_urgent();
                         }
                         self.size(id, size, common)?
                     }
                     Some(_) => {}
-                    None => self.early.add(tag, size, Body::Offered { slot })?,
+                    None => self.early.add(tag, size, Body::Waiting { slot })?,
                 }
                 // On a fabric the sender now counts on hearing of every buffer.
                 if common.bulk.is_one_sided() && size > common.bulk.max_eager() {
@@ -369,10 +371,16 @@ impl Receiver {
         Ok(())
     }
 
-    fn grant(&mut self, id: u32, size: usize, slot: u32, common: &mut Common) -> Result<()> {
+    fn clear_to_send(
+        &mut self,
+        id: u32,
+        size: usize,
+        slot: u32,
+        common: &mut Common,
+    ) -> Result<()> {
         let target = self.unfilled(id)?.expose(common);
         self.size(id, size, common)?;
-        common.out.push(Frame::Grant {
+        common.out.push(Frame::ClearToSend {
             comm: self.peer,
             slot,
             target,
@@ -389,7 +397,7 @@ impl Receiver {
             .map_or(0, |last| last + 1);
         for buffer in self.unmatched.range_mut(known..) {
             let target = self.buffers[buffer.id as usize % MAX_SENDS].expose(common);
-            common.out.push_lazy(Frame::Announce {
+            common.out.push_lazy(Frame::ReadyToReceive {
                 comm: self.peer,
                 tag: buffer.tag,
                 seen: self.seen,
@@ -415,7 +423,7 @@ impl Receiver {
                     .nth(IN_HAND - 1)
                     .is_none())
         {
-            common.out.hurry();
+            common.out.mark_urgent();
         }
     }
 
@@ -522,7 +530,7 @@ impl Receiver {
             match body {
                 Body::Stashed { .. } => common.window.release(eager_cost(size), &mut common.out),
                 Body::Pushed { number } => self.discard(number, common),
-                Body::Offered { .. } => {}
+                Body::Waiting { .. } => {}
             }
         }
     }
@@ -536,7 +544,7 @@ impl Receiver {
         let is_whole = |body: &Body| match *body {
             Body::Stashed { .. } => true,
             Body::Pushed { number } => self.pushed[&number].is_whole(),
-            Body::Offered { .. } => false,
+            Body::Waiting { .. } => false,
         };
         let whole = self.early.bodies().take_while(is_whole).count();
         let lasting = error.kind() == ErrorKind::Remote;

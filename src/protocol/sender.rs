@@ -1,7 +1,7 @@
 //! The sending end of one comm.
 //!
 //! The nth message with a tag fills the nth buffer with that tag. The receiver works that out
-//! from the order of `Eager`, `Offer` and `Push` frames. To spare large messages a round trip it
+//! from the order of `Eager`, `ReadyToSend` and `Push` frames. To spare large messages a round trip it
 //! also announces buffers ahead, and this end then does the same matching.
 
 mod transfer;
@@ -30,7 +30,7 @@ enum State {
     /// Done once a link has taken the control stream this far.
     Logged(u64),
     /// Large, and waiting for its buffer. Its offer ends here in the control stream.
-    Offered(Span, u64),
+    Waiting(Span, u64),
     /// A transfer reads its buffer.
     Moving,
     Abandoned,
@@ -187,7 +187,7 @@ impl Sender {
             let size = size as u32;
             common.out.push(Frame::Push { comm, tag, size });
         } else {
-            common.out.push_lazy(Frame::Offer {
+            common.out.push_lazy(Frame::ReadyToSend {
                 comm,
                 tag,
                 size: size as u32,
@@ -196,18 +196,18 @@ impl Sender {
         }
         self.slots[usize::from(slot)] = Slot {
             size,
-            state: State::Offered(buffer.span(), common.out.end()),
+            state: State::Waiting(buffer.span(), common.out.end()),
         };
         // A write can overtake the small messages before it, which end the receiver's announcing.
         if self.was_large && !follows_large && common.bulk.is_one_sided() {
-            common.out.hurry();
+            common.out.mark_urgent();
         }
         match target {
             Some(target) => self.pair(slot, target, common)?,
             None if pushed => self.pair(slot, Target::pushed(PUSHED | number, size), common)?,
             // In a run of large messages the buffer will be announced unasked.
             None if follows_large && self.was_large && common.bulk.is_one_sided() => {}
-            None => common.out.hurry(),
+            None => common.out.mark_urgent(),
         }
         Ok(Some(slot))
     }
@@ -257,7 +257,7 @@ impl Sender {
                 self.run.1 = self.run.1.saturating_sub(bytes);
                 self.forget_seen(seen);
             }
-            Frame::Announce {
+            Frame::ReadyToReceive {
                 tag, seen, target, ..
             } => {
                 self.forget_seen(seen);
@@ -278,7 +278,7 @@ impl Sender {
                     }
                 }
             }
-            Frame::Grant { slot, target, .. } => {
+            Frame::ClearToSend { slot, target, .. } => {
                 let slot = u8::try_from(slot)
                     .map_err(|_| violation("it granted a send that cannot exist"))?;
                 self.unpaired.retain(|message| message.slot != Some(slot));
@@ -308,7 +308,7 @@ impl Sender {
     fn pair(&mut self, slot: u8, target: Target, common: &mut Common) -> Result<()> {
         let Some(Slot {
             size,
-            state: state @ State::Offered(..),
+            state: state @ State::Waiting(..),
         }) = self.slots.get_mut(usize::from(slot))
         else {
             return Err(violation(
@@ -318,12 +318,12 @@ impl Sender {
         if *size > target.capacity as usize {
             return Err(oversize(*size, target.capacity as usize));
         }
-        let State::Offered(source, offered) = std::mem::take(state) else {
+        let State::Waiting(source, offered) = std::mem::take(state) else {
             unreachable!()
         };
         if *size == 0 {
             // Its offer says it all.
-            common.out.hurry();
+            common.out.mark_urgent();
             *state = State::Logged(offered);
             return Ok(());
         }
@@ -333,7 +333,7 @@ impl Sender {
 
     pub fn uses(&self, region: &Region) -> bool {
         let waiting = self.slots.iter().filter_map(|slot| match &slot.state {
-            State::Offered(source, _) => Some(source),
+            State::Waiting(source, _) => Some(source),
             _ => None,
         });
         let moving = self.transfers.iter().flatten().map(|it| &it.source);
@@ -342,7 +342,7 @@ impl Sender {
 
     /// Whether messages are on their way, and the send of each is done.
     pub fn has_only_copies(&self) -> bool {
-        let is_open = |slot: &Slot| matches!(slot.state, State::Offered(..) | State::Moving);
+        let is_open = |slot: &Slot| matches!(slot.state, State::Waiting(..) | State::Moving);
         self.is_moving() && !self.slots.iter().any(is_open)
     }
 
@@ -351,7 +351,7 @@ impl Sender {
         let was_moving = self.is_moving();
         self.drop_transfers(common);
         for slot in &mut self.slots {
-            if let State::Offered(..) | State::Moving = slot.state {
+            if let State::Waiting(..) | State::Moving = slot.state {
                 slot.state = State::Abandoned;
             }
         }

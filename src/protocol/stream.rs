@@ -90,7 +90,7 @@ impl Outbox {
     #[inline]
     pub fn push(&mut self, frame: Frame<'_>) {
         self.push_lazy(frame);
-        self.hurry();
+        self.mark_urgent();
     }
 
     /// Adds a frame that can wait to be sent with others.
@@ -105,7 +105,7 @@ impl Outbox {
             offset: received as u32,
         }
         .encode(&mut |bytes| self.append(bytes));
-        self.hurry();
+        self.mark_urgent();
     }
 
     pub fn is_acknowledged(&self) -> bool {
@@ -113,7 +113,7 @@ impl Outbox {
     }
 
     /// Makes the next flush send all there is.
-    pub fn hurry(&mut self) {
+    pub fn mark_urgent(&mut self) {
         self.urgent = self.end();
     }
 
@@ -150,7 +150,7 @@ impl Outbox {
     pub fn rewind(&mut self, offset: u64) -> Result<()> {
         self.forget(offset)?;
         self.sent = offset;
-        self.hurry();
+        self.mark_urgent();
         Ok(())
     }
 

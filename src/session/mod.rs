@@ -130,7 +130,7 @@ impl Session {
             state = state.drive_own_lanes(false).help_workers();
             outcome = collect(&mut state.mux);
         }
-        // With other requests open another poll is due, and replies can wait for company. Nor
+        // With other requests open another poll is due, and replies can be batched. Nor
         // should they keep the caller from a message that has just landed.
         let waits = pending(&outcome) && state.mux.totals().messages_received == received;
         if waits || outcome.is_err() || state.mux.open_requests() == 0 {

@@ -290,7 +290,7 @@ impl Drop for Guard<'_> {
         }
         let state = &mut *self.state;
         let unattended =
-            !state.ticking && (state.polled || state.mux.has_news() || state.mux.lane_work() > 0);
+            !state.ticking && (state.polled || state.mux.has_unsent() || state.mux.lane_work() > 0);
         if std::mem::take(&mut state.wake) || (unattended && state.links.is_some()) {
             state.ticking = true;
             self.session.directory.wake(self.session.token);

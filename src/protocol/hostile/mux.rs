@@ -277,7 +277,7 @@ impl Victim {
                 misuse: tag == 1,
                 reason: filler(number),
             },
-            (true, 5..14) => Frame::Announce {
+            (true, 5..14) => Frame::ReadyToReceive {
                 comm,
                 tag,
                 seen: number,
@@ -285,7 +285,7 @@ impl Victim {
             },
             (true, 14..20) if !self.offers.is_empty() => {
                 let (comm, slot) = self.offers.swap_remove(choices.below(self.offers.len()));
-                Frame::Grant {
+                Frame::ClearToSend {
                     comm,
                     slot: choices.near(slot),
                     target: self.target(true, choices),
@@ -314,7 +314,7 @@ impl Victim {
             (false, 12..22) => {
                 self.count(comm);
                 let size = pick(&self.targets, choices).1.capacity;
-                Frame::Offer {
+                Frame::ReadyToSend {
                     comm,
                     tag,
                     size: choices.near(size),
@@ -479,10 +479,9 @@ impl Victim {
         // After a hostile rewind the stream may start inside a frame.
         while let Ok(Some((frame, len))) = Frame::decode(rest) {
             match frame {
-                Frame::Announce { comm, target, .. } | Frame::Grant { comm, target, .. } => {
-                    self.targets.push((comm, target))
-                }
-                Frame::Offer { comm, slot, .. } => {
+                Frame::ReadyToReceive { comm, target, .. }
+                | Frame::ClearToSend { comm, target, .. } => self.targets.push((comm, target)),
+                Frame::ReadyToSend { comm, slot, .. } => {
                     self.count(comm);
                     self.offers.push((comm, slot));
                 }

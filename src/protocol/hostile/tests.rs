@@ -54,7 +54,7 @@ fn linked() -> (Mux, Pipe, CommId) {
 #[test]
 fn a_comm_holds_only_so_much_for_a_late_receiver() {
     let (comm, tag, payload) = (0, 0, &FILLER[..1000]);
-    let offer = Frame::Offer {
+    let offer = Frame::ReadyToSend {
         comm,
         tag,
         size: 1,

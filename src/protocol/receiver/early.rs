@@ -12,7 +12,7 @@ const SMALL: usize = 16 << 10;
 #[derive(Clone, Copy)]
 pub enum Body {
     Stashed { at: usize },
-    Offered { slot: u32 },
+    Waiting { slot: u32 },
     Pushed { number: u32 },
 }
 
@@ -35,7 +35,7 @@ pub struct Early {
 impl Early {
     #[inline]
     pub fn add(&mut self, tag: i32, size: usize, body: Body) -> Result<()> {
-        let is_offer = matches!(body, Body::Offered { .. });
+        let is_offer = matches!(body, Body::Waiting { .. });
         if is_offer && self.offers == MAX_SENDS {
             return Err(violation("it offered more messages than it can have open"));
         }
@@ -85,7 +85,7 @@ impl Early {
         let Message { size, body, .. } = self.messages.remove(at)?;
         match body {
             Body::Stashed { .. } => self.live -= size as usize,
-            Body::Offered { .. } => self.offers -= 1,
+            Body::Waiting { .. } => self.offers -= 1,
             Body::Pushed { .. } => {}
         }
         Some((size as usize, body))

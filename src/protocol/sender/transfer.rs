@@ -238,7 +238,7 @@ impl Sender {
             transfer.noticed = true;
             if labelled {
                 if common.out.unsent() >= LAZY_LIMIT {
-                    common.out.hurry();
+                    common.out.mark_urgent();
                 }
                 return;
             }
@@ -271,7 +271,7 @@ impl Sender {
         });
         let mut logged = 0;
         if !transfer.noticed {
-            common.out.hurry();
+            common.out.mark_urgent();
             logged = common.out.end();
         }
         common.bulk.delivered += 1;
