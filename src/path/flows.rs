@@ -94,6 +94,7 @@ impl Flows {
         let count = self.count().map_or(start, |it| it.0).min(means.most_lanes);
         // Over distance there is a backlog even when the callers are the limit.
         let limited = stretch.is_mostly(stretch.backlogged)
+            && stretch.acknowledged > 0
             && stretch.delay() >= HELD_UP
             && (distance < FAR || stretch.blocked == stretch.time);
         let slowed = limited && stretch.rate() < self.expected.0 / 2.0;
@@ -117,10 +118,9 @@ impl Flows {
         let Some((rate, loss)) = self.measure(stretch, distance) else {
             return;
         };
-        tracing::trace!("{count} flows carry {rate:.0} bytes a second and lose {loss:.3}");
         if let Some(Trial { from, before, .. }) = self.trial.take() {
             let kept = match count > from {
-                true => rate >= GAIN * before && loss < CONGESTED,
+                true => rate > GAIN * before && loss < CONGESTED,
                 false => rate >= before * if loss < CONGESTED { LOSS } else { POLICED },
             };
             if !kept {

@@ -47,7 +47,7 @@ impl Network for Tcp {
         &self,
         session: &Session,
         route: Route,
-        lane: bool,
+        _lane: bool,
         small: bool,
     ) -> Result<Box<dyn Link>> {
         let options = session.link_options();

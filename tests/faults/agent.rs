@@ -127,6 +127,10 @@ pub fn serve(rank: &Rank) -> Result<()> {
     };
     loop {
         while let Some(order) = rank.try_recv(PARENT)? {
+            if let Order::Exit = order {
+                std::mem::forget(agent);
+                return Ok(());
+            }
             if let Some(status) = agent.obey(order)? {
                 rank.send(PARENT, status)?;
             }
@@ -200,7 +204,7 @@ impl Agent {
                     }
                 }
             }
-            Order::Exit => std::process::exit(0),
+            Order::Exit => unreachable!("the loop takes it"),
             Order::Close(comm) => self.slots[comm] = Slot::new(Stage::Closed),
             Order::Finalize => {
                 self.slots.clear();

@@ -10,8 +10,8 @@ use crate::stream::Sizes;
 
 /// A comm whose sends are all done, while some of their bytes have yet to cross a slow link.
 fn ahead(site: &Site, from: usize) -> Result<(Job, Comm, Comm)> {
-    let slow =
-        "for n in 0 1; do tc qdisc replace dev eth$n root tbf rate 30mbit burst 32k limit 8m; done";
+    let slow = "for n in 0 1; do ip link set eth$n gso_max_segs 1
+        tc qdisc replace dev eth$n root tbf rate 30mbit burst 32k limit 8m; done";
     site.sh(["a", "b"][from], slow)?;
     let mut job = Job::start(&site.ranks(2), 2)?;
     let (sender, receiver) = job.join((from, 0), (1 - from, 0), Sizes::Large)?;
@@ -72,7 +72,7 @@ fn an_exit_waits_for_as_long_as_they_take() -> Result<()> {
         // Some seconds for what is left, which is more than a silent peer is given at first.
         site.sh(
             "b",
-            "tc qdisc change dev eth0 root tbf rate 1mbit burst 70k limit 8m",
+            "tc qdisc change dev eth0 root tbf rate 1mbit burst 4k limit 8m",
         )?;
         job.exit(1)?;
         all_arrive(&mut job, receiver, sent)
