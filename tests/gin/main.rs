@@ -2,6 +2,7 @@
 
 #[path = "../support/cc.rs"]
 mod cc;
+mod compression;
 mod failures;
 mod gpu;
 mod scale;
