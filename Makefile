@@ -66,16 +66,17 @@ test-loom:
 	cargo test --locked --manifest-path tests/loom/Cargo.toml --target-dir "$(TARGET_DIR)/loom"
 
 # Miri cannot call C, so these are the tests of unsafe code that needs no socket and no cipher.
-MIRI_TESTS = memory:: abi::boundary gin::inbox verbs::ring hostile::tests::a_whole_mux
+MIRI_TESTS = memory:: budget:: abi::boundary verbs::ring hostile::tests::a_whole_mux
 test-miri:
 	@scripts/setup build miri
 	MIRIFLAGS="-Zmiri-permissive-provenance -Zmiri-disable-isolation" \
 		cargo +nightly miri test --locked -p rustnet --lib -- $(or $(ONLY),$(MIRI_TESTS))
 
 # The tests that go through the C ABI, less those that count or limit what a process uses, build
-# other crates, or load other plugins.
+# other crates, load other plugins, or test only the command.
 ABI_TESTS = --test conformance --test gin --test verbs_stand_in
-ABI_SKIPPED = $(addprefix --skip ,kit:: broken built_in bench:: traffic:: cost_little)
+ABI_SKIPPED = $(addprefix --skip ,kit:: broken built_in bench:: traffic:: cost_little) \
+	$(addprefix --skip ,command:: select:: loader:: every_older_table)
 test-asan test-tsan:
 	@scripts/setup build test sanitize
 	scripts/sanitize $(if $(filter test-asan,$@),address,thread) $(ABI_TESTS) -- $(ABI_SKIPPED) $(ONLY)
@@ -88,7 +89,7 @@ test-aarch64: override ARCH = aarch64
 test-aarch64: PROFILE = dev
 test-aarch64:
 	@scripts/setup build package test aarch64 emulate
-	$(call zig,test) --no-fail-fast --lib $(ABI_TESTS) \
+	SEEDS=$${SEEDS:-0..20} $(call zig,test) --no-fail-fast --lib $(ABI_TESTS) \
 		--config 'target."cfg(all())".runner = ["$(CURDIR)/scripts/with-aarch64"]' \
 		-- $(ABI_SKIPPED) $(ONLY)
 

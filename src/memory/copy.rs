@@ -126,7 +126,7 @@ mod tests {
     #[test]
     fn copies_exactly_the_bytes_at_every_alignment() {
         let source: Vec<u8> = (1..=255).cycle().take(3 * LINE).collect();
-        for start in 0..=LINE {
+        for start in (0..=LINE).step_by(if cfg!(miri) { 31 } else { 1 }) {
             for len in [0, 1, 7, 8, 9, LINE - 1, LINE, LINE + 1, 3 * LINE] {
                 let mut buffer = vec![0; 5 * LINE];
                 // SAFETY: the buffer is longer than the furthest end.

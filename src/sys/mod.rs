@@ -53,6 +53,9 @@ pub fn panicked() -> Error {
 
 /// The limit in force on a resource, such as `RLIMIT_NOFILE`.
 pub fn soft_limit(resource: libc::c_int) -> libc::rlim_t {
+    if cfg!(miri) {
+        return libc::RLIM_INFINITY;
+    }
     let mut limit = libc::rlimit {
         rlim_cur: 0,
         rlim_max: 0,

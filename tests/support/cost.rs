@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::ffi::{c_long, c_void};
+use std::ffi::c_long;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::{io, mem, thread};
 
@@ -18,9 +18,9 @@ macro_rules! count {
     ($($name:ident = $real:ident($($argument:ident: $type:ty),*);)*) => {$(
         #[cfg(not(sanitized))]
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($argument: $type),*) -> *mut c_void {
+        unsafe extern "C" fn $name($($argument: $type),*) -> *mut libc::c_void {
             unsafe extern "C" {
-                fn $real($($argument: $type),*) -> *mut c_void;
+                fn $real($($argument: $type),*) -> *mut libc::c_void;
             }
             ALLOCATIONS.set(ALLOCATIONS.get() + 1);
             // SAFETY: it is the function that the caller meant.
@@ -32,7 +32,7 @@ macro_rules! count {
 count! {
     malloc = __libc_malloc(size: usize);
     calloc = __libc_calloc(count: usize, size: usize);
-    realloc = __libc_realloc(block: *mut c_void, size: usize);
+    realloc = __libc_realloc(block: *mut libc::c_void, size: usize);
 }
 
 /// How often this thread has allocated.

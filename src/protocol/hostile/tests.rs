@@ -35,7 +35,7 @@ fn handshakes() {
 
 #[test]
 fn a_whole_mux_and_a_lane() {
-    run(super::mux, 2000, 600);
+    run(super::mux, if cfg!(miri) { 8 } else { 2000 }, 600);
 }
 
 fn linked() -> (Mux, Pipe, CommId) {

@@ -470,7 +470,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(7);
         let start = [u32::MAX - 500; MAX_SIDES];
         (a.labels_completed, b.labels_read) = (start, start);
-        for _ in 0..3000 {
+        for _ in 0..if cfg!(miri) { 10 } else { 3000 } {
             let sides = Vec::from_iter((0..random.usize(..40)).map(|_| random.usize(..MAX_SIDES)));
             for &side in &sides {
                 a.labels_completed(side, a.labels_completed[side].wrapping_add(1));
@@ -501,7 +501,8 @@ mod tests {
     #[test]
     fn a_stream_survives_any_placement_order_and_the_wrap_of_credits() {
         let mut random = fastrand::Rng::with_seed(4);
-        let stream: Vec<u8> = (0..600_000).map(|_| random.u8(..2)).collect();
+        let scale = if cfg!(miri) { 1 } else { 200 };
+        let stream: Vec<u8> = (0..3000 * scale).map(|_| random.u8(..2)).collect();
         let (mut a, mut b) = (Ring::new(1, 0).unwrap(), Ring::new(2, 0).unwrap());
         a.join(2);
         b.join(1);
@@ -510,7 +511,7 @@ mod tests {
         let (mut there, mut back) = (Wire::default(), Wire::default());
         there.sent = start;
         let (mut taken, mut received, mut gated_written) = (0, Vec::new(), 0);
-        for _ in 0..20_000 {
+        for _ in 0..100 * scale {
             let len = (1 << random.usize(..16)).min(stream.len() - taken);
             let (front, rest) = stream[taken..taken + len].split_at(len / 3);
             let (parts, gated) = ([front, rest].map(IoSlice::new), random.bool());
