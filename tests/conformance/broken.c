@@ -17,6 +17,8 @@
 
 #define DEPTH 32
 #define FAULT(name) (strcmp(fault, name) == 0)
+/* With the stand-in for the driver, whose GPU memory is the host's. */
+#define TAKES_GPU (strncmp(fault, "gpu", 3) == 0)
 
 typedef struct comm comm;
 
@@ -107,7 +109,7 @@ static ncclResult_t properties(int device, ncclNetProperties_v12_t *out) {
   *out = (ncclNetProperties_v12_t){
       .name = device && !FAULT("same-names") ? "unix1" : "unix0",
       .guid = device,
-      .ptrSupport = NCCL_PTR_HOST,
+      .ptrSupport = NCCL_PTR_HOST | (TAKES_GPU ? NCCL_PTR_CUDA : 0),
       .speed = 10000,
       .maxComms = 65536,
       .maxRecvs = FAULT("ignores-tags") ? 8 : 1,
@@ -269,7 +271,9 @@ static ncclResult_t irecv(void *self, int n, void **data, size_t *sizes, int *ta
 }
 
 static ncclResult_t iflush(void *self, int n, void **data, int *sizes, void **regions, void **out) {
-  return ncclInternalError;
+  if (FAULT("gpu-flush-writes")) *(char *)*data ^= 1;
+  if (FAULT("gpu-overrun")) ((char *)*data)[*sizes] = 0;
+  return TAKES_GPU ? ncclSuccess : ncclInternalError;
 }
 
 static ncclResult_t test(void *opaque, int *done, int *sizes) {
@@ -292,7 +296,7 @@ static ncclResult_t test(void *opaque, int *done, int *sizes) {
 
 static ncclResult_t reg(void *self, void *data, size_t size, int kind, void **region) {
   *region = data;
-  return kind == NCCL_PTR_HOST ? ncclSuccess : ncclInternalError;
+  return kind == NCCL_PTR_HOST || (TAKES_GPU && !FAULT("gpu-refused")) ? ncclSuccess : ncclInternalError;
 }
 
 static ncclResult_t dereg(void *opaque, void *region) {

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::thread;
 
-use crate::{Report, Row, check, machine, repository};
+use crate::{Report, Row, cc, check, machine, repository};
 
 /// broken.c, built.
 pub static LIBRARY: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -116,4 +116,25 @@ fn each_fault_is_caught_by_its_case() {
             .collect()
     });
     assert!(missed.is_empty(), "{missed}");
+}
+
+#[test]
+fn gpu_memory_is_checked_where_it_is_offered() {
+    let driver = tempfile::tempdir().unwrap();
+    cc::shared_library(&["nccl/stand_in.c"], &driver.path().join("libcuda.so.1")).unwrap();
+    for (fault, outcome, detail) in [
+        ("", "skip", "does not offer"),
+        ("gpu", "pass", ""),
+        ("gpu-refused", "fail", "regMr returned"),
+        ("gpu-flush-writes", "fail", "1 bytes from GPU to GPU memory"),
+        ("gpu-overrun", "fail", "a stray write"),
+    ] {
+        let mut command = check("--quick --only gpu/messages");
+        command.arg(&*LIBRARY).env("FAULT", fault);
+        let row = &Report::of(command.env("LD_LIBRARY_PATH", driver.path())).cases[0];
+        assert!(
+            row.outcome == outcome && row.detail.contains(detail),
+            "{fault}: {row:?}"
+        );
+    }
 }

@@ -4,9 +4,14 @@
 mod bench;
 mod broken;
 mod callers;
+#[path = "../support/cc.rs"]
+mod cc;
 mod command;
+mod hosts;
 mod kit;
 mod loader;
+#[path = "../support/namespace.rs"]
+mod namespace;
 mod select;
 mod suite;
 

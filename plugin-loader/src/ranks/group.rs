@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 use std::{fmt, fs, mem};
 
 use anyhow::{Context, Result, bail};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
@@ -24,6 +24,8 @@ use super::{Message, PARENT};
 #[derive(Debug)]
 pub struct Group {
     members: Vec<Member>,
+    /// Messages for each rank of another host.
+    away: Vec<(usize, Receiver<Message>)>,
     events: Receiver<(usize, Message)>,
     started: Instant,
     deadline: Duration,
@@ -31,6 +33,7 @@ pub struct Group {
 
 #[derive(Debug)]
 struct Member {
+    rank: usize,
     child: Child,
     socket: UnixStream,
     outbox: Sender<Message>,
@@ -51,7 +54,7 @@ enum End {
 }
 
 /// Why a launch failed. [`Group`]'s errors can be downcast to it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Failure {
     /// What kind of failure it was.
     pub kind: FailureKind,
@@ -62,7 +65,7 @@ pub struct Failure {
 }
 
 /// How a rank failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum FailureKind {
     /// It ended without a result, or badly after giving one.
     Crash,
@@ -82,7 +85,7 @@ impl std::error::Error for Failure {}
 
 impl Group {
     pub(super) fn start(
-        commands: Vec<Command>,
+        commands: Vec<Option<Command>>,
         input: &Value,
         deadline: Duration,
         show_output: bool,
@@ -90,7 +93,11 @@ impl Group {
         let count = commands.len();
         let (report, events) = mpsc::channel();
         let (outboxes, queues): (Vec<_>, Vec<_>) = (0..count).map(|_| mpsc::channel()).unzip();
-        for (index, outbox) in outboxes.iter().enumerate() {
+        for (index, outbox) in outboxes
+            .iter()
+            .enumerate()
+            .filter(|it| commands[it.0].is_some())
+        {
             let input = input.clone();
             outbox.send(Message::Start {
                 index,
@@ -100,11 +107,16 @@ impl Group {
         }
         let mut group = Self {
             members: Vec::new(),
+            away: Vec::new(),
             events,
             started: Instant::now(),
             deadline,
         };
-        for (index, (mut command, queue)) in commands.into_iter().zip(queues).enumerate() {
+        for (index, (command, queue)) in commands.into_iter().zip(queues).enumerate() {
+            let Some(mut command) = command else {
+                group.away.push((index, queue));
+                continue;
+            };
             let (socket, theirs) = UnixStream::pair()?;
             let (reading, writing) = (socket.try_clone()?, socket.try_clone()?);
             let output = NamedTempFile::new().context("cannot create a temporary file")?;
@@ -117,6 +129,7 @@ impl Group {
             let (peers, report) = (outboxes.clone(), report.clone());
             thread::spawn(move || queue.iter().try_for_each(|message| message.write(&writing)));
             group.members.push(Member {
+                rank: index,
                 child,
                 socket,
                 outbox: outboxes[index].clone(),
@@ -185,13 +198,33 @@ impl Group {
 
     /// Waits for every rank to end, and returns their results. The first failure ends the wait.
     pub fn wait<T: DeserializeOwned>(&mut self) -> Result<Vec<T>> {
-        self.check()?;
-        while self.members.iter().any(|member| member.end.is_none()) {
-            self.watch();
+        loop {
             self.check()?;
+            match self.results() {
+                Some(results) => return Ok(serde_json::from_value(results.into())?),
+                None => self.watch(),
+            }
         }
+    }
+
+    /// What the ranks returned, once all have ended.
+    pub(super) fn results(&self) -> Option<Vec<Value>> {
         let values = self.members.iter().flat_map(|m| m.result.iter().flatten());
-        values.map(|value| Ok(T::deserialize(value)?)).collect()
+        let ended = self.members.iter().all(|member| member.end.is_some());
+        ended.then(|| values.cloned().collect())
+    }
+
+    /// What has been sent to the ranks of another host.
+    pub(super) fn take_mail(&self) -> Vec<(usize, Message)> {
+        let queues = self.away.iter();
+        queues
+            .flat_map(|(to, queue)| queue.try_iter().map(|it| (*to, it)))
+            .collect()
+    }
+
+    pub(super) fn deliver(&self, to: usize, message: Message) {
+        let member = self.members.iter().find(|member| member.rank == to);
+        let _ = member.map(|member| member.outbox.send(message));
     }
 
     /// What a rank has written so far, its plugin's warnings included.
@@ -202,14 +235,19 @@ impl Group {
 
     /// Takes in what has happened, waiting briefly if nothing has.
     fn watch(&mut self) {
-        let pause = Duration::from_millis(5);
+        self.watch_for(Duration::from_millis(5));
+    }
+
+    pub(super) fn watch_for(&mut self, pause: Duration) {
         let first = self.events.recv_timeout(pause);
         if matches!(first, Err(mpsc::RecvTimeoutError::Disconnected)) {
             thread::sleep(pause / 10);
         }
         self.members.iter_mut().for_each(Member::notice_end);
         for (rank, message) in first.into_iter().chain(self.events.try_iter()) {
-            let member = &mut self.members[rank];
+            let Some(member) = self.members.iter_mut().find(|it| it.rank == rank) else {
+                continue;
+            };
             match message {
                 Message::Data { value, .. } => member.inbox.push_back(value),
                 Message::Doing(what, limit) => {
@@ -222,7 +260,7 @@ impl Group {
         }
     }
 
-    fn check(&mut self) -> Result<(), Failure> {
+    pub(super) fn check(&mut self) -> Result<(), Failure> {
         let late = (self.started.elapsed() > self.deadline).then_some(self.deadline);
         if self.members.iter().all(|m| m.failure(late).is_none()) {
             return Ok(());
@@ -233,14 +271,10 @@ impl Group {
         while self.members.iter().any(silent) && Instant::now() < grace {
             self.watch();
         }
-        let failures = self
-            .members
-            .iter()
-            .enumerate()
-            .filter_map(|(rank, member)| {
-                let (kind, text) = member.failure(late)?;
-                Some((kind, format!("rank {rank} {text}")))
-            });
+        let failures = self.members.iter().filter_map(|member| {
+            let (kind, text) = member.failure(late)?;
+            Some((kind, format!("rank {} {text}", member.rank)))
+        });
         let mut failures: Vec<_> = failures.collect();
         failures.sort_by_key(|(kind, _)| *kind);
         let Some(&(kind, _)) = failures.first() else {
@@ -250,12 +284,16 @@ impl Group {
         Err(Failure {
             kind,
             reason: reasons.join("; "),
-            output: (0..self.members.len()).map(|n| self.tail(n)).collect(),
+            output: self.tails(),
         })
     }
 
-    fn tail(&self, rank: usize) -> String {
-        let output = self.output(rank);
+    pub(super) fn tails(&self) -> String {
+        (0..self.members.len()).map(|n| self.tail(n)).collect()
+    }
+
+    fn tail(&self, member: usize) -> String {
+        let (output, rank) = (self.output(member), self.members[member].rank);
         let lines: Vec<_> = output.lines().filter(|line| !line.is_empty()).collect();
         let last = &lines[lines.len().saturating_sub(20)..];
         last.iter().map(|l| format!("[{rank}] {l}\n")).collect()

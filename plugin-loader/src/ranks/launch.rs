@@ -26,6 +26,7 @@ pub struct Launch {
 
 #[derive(Clone, Debug, Default)]
 struct Setup {
+    elsewhere: bool,
     prefix: Vec<OsString>,
     environment: Vec<(OsString, Option<OsString>)>,
 }
@@ -99,6 +100,15 @@ impl Launch {
         self
     }
 
+    /// Starts only the even ranks on host 0, or the odd ones on host 1. Wait for them with
+    /// [`Group::wait_with`]. The group's other methods count only the ranks of this host.
+    pub fn share(mut self, host: usize) -> Self {
+        for (rank, setup) in self.ranks.iter_mut().enumerate() {
+            setup.elsewhere = rank % 2 != host;
+        }
+        self
+    }
+
     /// Lets the ranks write to this process's output, instead of keeping what they write.
     pub fn show_output(mut self) -> Self {
         self.show_output = true;
@@ -128,7 +138,7 @@ impl Launch {
                     None => command.env_remove(name),
                 };
             }
-            command
+            (!setup.elsewhere).then_some(command)
         });
         let commands = commands.collect();
         Group::start(commands, &self.input, self.deadline, self.show_output)

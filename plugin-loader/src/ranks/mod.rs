@@ -4,6 +4,7 @@
 //! [`enter`], which takes it over. Ranks and their parent exchange values over a Unix socket, so
 //! that works across network namespaces and whatever befalls the network under test.
 
+mod bridge;
 mod group;
 mod launch;
 mod rank;

@@ -23,6 +23,9 @@ pub struct Case {
     /// How many processes run it.
     #[serde(skip)]
     pub ranks: usize,
+    /// Its processes signal or watch one another, so they must share a host.
+    #[serde(skip)]
+    pub one_host: bool,
     /// Its deadline, before `--time-scale`.
     #[serde(skip)]
     pub seconds: u32,
@@ -39,6 +42,7 @@ impl Case {
         rule: "",
         consequence: "",
         ranks: 2,
+        one_host: false,
         seconds: 30,
         run: |_| anyhow::bail!("the case has no code"),
     };
@@ -47,6 +51,11 @@ impl Case {
         ranks: 1,
         ..Self::PAIR
     };
+
+    /// Whether two hosts share out its processes.
+    pub fn is_shared(&self) -> bool {
+        self.ranks > 1 && !self.one_host
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -11,8 +11,11 @@ mod trial;
 
 use std::num::NonZero;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use plugin_loader::hosts::Meeting;
+use plugin_loader::net::{CUDA, DMABUF};
 use plugin_loader::{Source, ranks, units};
 
 use case::{Case, Level, Topic};
@@ -29,6 +32,7 @@ const TOPICS: &[&Topic] = &[
     &net::group::TOPIC,
     &net::polled::TOPIC,
     &net::memory::TOPIC,
+    &net::gpu::TOPIC,
     &net::close::TOPIC,
     &net::faults::TOPIC,
     &net::scale::TOPIC,
@@ -43,8 +47,8 @@ fn cases() -> impl Iterator<Item = &'static Case> {
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-Traffic stays on loopback unless NCCL_SOCKET_IFNAME is set. The exit status is 1 if a required case \
-fails, or with --strict any case.")]
+On one host, traffic stays on loopback unless NCCL_SOCKET_IFNAME is set. The exit status is 1 if a \
+required case fails, or with --strict any case.")]
 pub struct Args {
     /// A library's path or name, or NCCL's own transports as socket:LIBNCCL or ib:LIBNCCL
     /// [default: rustnet's library]
@@ -86,13 +90,16 @@ pub struct Args {
     #[arg(long, value_name = "FACTOR", default_value = "1", value_parser = parse_factor)]
     time_scale: f64,
     /// How many cases to run at once
-    #[arg(long, short, value_name = "N", default_value = "1")]
+    #[arg(long, short, value_name = "N", default_value = "1",
+          conflicts_with_all = ["listen", "connect", "rendezvous"])]
     jobs: NonZero<usize>,
+    #[command(flatten)]
+    meeting: Meeting,
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     ranks::enter(|rank| rank.input::<Job>()?.run(rank));
-    let selected = select(args)?;
+    let mut selected = select(args)?;
     let format = if args.json { Format::Json } else { args.format };
     if args.list {
         print!("{}", rules::list(&selected, format)?);
@@ -108,9 +115,39 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         quick: args.quick,
         max_size: (args.max_size).unwrap_or(if args.quick { 4 << 20 } else { 1 << 30 }),
     };
-    let subject = runner::probe(source, args.abi, &args.device, scale)?;
-    let mut report = report::Report::start(&subject, format);
-    runner::run(&subject, &selected, args.jobs.get(), |row| report.add(row));
+    // A launcher's variables alone do not make it a run between hosts.
+    let Meeting {
+        listen,
+        connect,
+        rendezvous,
+        ..
+    } = &args.meeting;
+    let asked = [listen, connect, rendezvous].iter().any(|it| it.is_some());
+    let mut world = if asked { args.meeting.join()? } else { None };
+    ensure!(
+        world.as_ref().is_none_or(|world| world.size() == 2),
+        "start one process on each of two hosts"
+    );
+    let own = runner::probe(source, args.abi, &args.device, scale, world.is_some());
+    let shared = world
+        .as_mut()
+        .map(|world| runner::agree(world, &own, &selected));
+    let (shared, own) = (shared.transpose()?, own?);
+    let subject = shared.as_ref().unwrap_or(&own);
+    if args.only.is_empty() && !subject.takes(CUDA | DMABUF) {
+        selected.retain(|case| !case.name.starts_with("gpu/"));
+    }
+    // Under a launcher both hosts share one terminal.
+    let prints = rendezvous.is_none() || world.as_ref().is_some_and(|world| world.rank() == 0);
+    let mut report = report::Report::start(subject, prints.then_some(format));
+    let add = |row| report.add(row);
+    match &mut world {
+        None => runner::run(subject, &selected, args.jobs.get(), add),
+        Some(world) => {
+            world.set_timeout(scale.seconds(60.0).max(Duration::from_secs(30)));
+            runner::run_between(world, (subject, &own), &selected, add)?;
+        }
+    }
     report.finish()?;
     Ok(match report.passed(args.strict) {
         true => ExitCode::SUCCESS,

@@ -65,24 +65,25 @@ impl Row {
 
 pub struct Report<'a> {
     subject: &'a Subject,
-    format: Format,
+    /// `None` prints nothing.
+    format: Option<Format>,
     rows: Vec<Row>,
 }
 
 impl<'a> Report<'a> {
-    pub fn start(subject: &'a Subject, format: Format) -> Self {
+    pub fn start(subject: &'a Subject, format: Option<Format>) -> Self {
         let [(_, from), (_, to)] = &subject.devices;
         let title = printable(&format!(
             "{} (v{}) in {}, from {} to {}",
             subject.name, subject.version, subject.source, from.name, to.name
         ));
         match format {
-            Format::Table => println!("{title}\n"),
-            Format::Markdown => println!(
+            Some(Format::Table) => println!("{title}\n"),
+            Some(Format::Markdown) => println!(
                 "{}\n\n| Result | Case | Level | Detail |\n|---|---|---|---|",
                 escape(&title)
             ),
-            Format::Json | Format::Junit => {}
+            Some(Format::Json | Format::Junit) | None => {}
         }
         Self {
             subject,
@@ -95,7 +96,7 @@ impl<'a> Report<'a> {
         let (name, level, label) = (row.case.name, row.case.level.name(), row.label());
         let detail = printable(&row.detail);
         match self.format {
-            Format::Table => {
+            Some(Format::Table) => {
                 let remark = if row.failed() { "" } else { &detail };
                 let line = format!(
                     "{label:5} {name:32} {level:8} {:5.1} s  {remark}",
@@ -108,8 +109,10 @@ impl<'a> Report<'a> {
                         .for_each(|line| println!("      {}", printable(line)));
                 }
             }
-            Format::Markdown => println!("| {label} | `{name}` | {level} | {} |", escape(&detail)),
-            Format::Json | Format::Junit => {}
+            Some(Format::Markdown) => {
+                println!("| {label} | `{name}` | {level} | {} |", escape(&detail))
+            }
+            Some(Format::Json | Format::Junit) | None => {}
         }
         self.rows.push(row);
     }
@@ -118,9 +121,10 @@ impl<'a> Report<'a> {
         let place = |row: &Row| super::cases().position(|case| case.name == row.case.name);
         self.rows.sort_by_key(place);
         match self.format {
-            Format::Table | Format::Markdown => self.print_summary(),
-            Format::Json => println!("{}", serde_json::to_string_pretty(&self.json())?),
-            Format::Junit => self.print_junit(),
+            None => {}
+            Some(Format::Table | Format::Markdown) => self.print_summary(),
+            Some(Format::Json) => println!("{}", serde_json::to_string_pretty(&self.json())?),
+            Some(Format::Junit) => self.print_junit(),
         }
         Ok(())
     }

@@ -8,9 +8,9 @@ use super::report::Format;
 const INTRODUCTION: &str = "\
 # Rules for plugins
 
-What NCCL expects of a network plugin, as far as it can be seen without a GPU. Each rule is a case of
-[`rustnet check`](check.md). NCCL relies on the **required** ones, and its built-in transports keep them. It runs
-without the **extras**, but its users are better off with them.
+What NCCL expects of a network plugin. Each rule is a case of [`rustnet check`](check.md), and only those
+about GPU memory need a GPU. NCCL relies on the **required** rules. It runs without the **extras**, but its users are
+better off with them.
 
 A *communicator* is NCCL's `ncclComm_t`. A *comm* is a plugin's listen, send or recv object.
 

@@ -2,16 +2,26 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
-use std::thread;
 use std::time::Instant;
+use std::{env, thread};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use plugin_loader::Source;
+use plugin_loader::hosts::World;
 use plugin_loader::ranks::{Failure, FailureKind, Launch};
+use plugin_loader::units::printable;
 
 use super::case::Case;
 use super::report::{Outcome, Row};
 use super::trial::{Job, Scale, Subject, Verdict};
+
+fn launch(ranks: usize, between_hosts: bool) -> Launch {
+    let launch = Launch::new(ranks, ["check"]);
+    match between_hosts && env::var_os("NCCL_SOCKET_IFNAME").is_none() {
+        true => launch.env_remove("NCCL_SOCKET_IFNAME"),
+        false => launch,
+    }
+}
 
 /// Starts the plugin once, in a child, to learn what it is.
 pub fn probe(
@@ -19,6 +29,7 @@ pub fn probe(
     version: Option<u8>,
     devices: &[String],
     scale: Scale,
+    between_hosts: bool,
 ) -> Result<Subject> {
     let title = format!("cannot start {source}");
     let job = Job::Probe {
@@ -27,7 +38,7 @@ pub fn probe(
         devices: devices.into(),
         scale,
     };
-    let launch = Launch::new(1, ["check"]).deadline(scale.seconds(30.0));
+    let launch = launch(1, between_hosts).deadline(scale.seconds(30.0));
     let mut subjects = launch.input(job).run().map_err(|error| {
         let text = error.to_string();
         anyhow!("{title}: {}", text.trim_start_matches("rank 0 failed: "))
@@ -44,7 +55,7 @@ pub fn run(subject: &Subject, cases: &[&'static Case], jobs: usize, mut report: 
             let (sender, next) = (sender.clone(), &next);
             scope.spawn(move || {
                 while let Some(case) = cases.get(next.fetch_add(1, Ordering::Relaxed)) {
-                    let _ = sender.send(run_case(subject, case));
+                    let _ = sender.send(run_case(subject, case, None));
                 }
             });
         }
@@ -53,14 +64,69 @@ pub fn run(subject: &Subject, cases: &[&'static Case], jobs: usize, mut report: 
     });
 }
 
-fn run_case(subject: &Subject, case: &'static Case) -> Row {
+/// Checks that the other host is to do the same, and returns what the two have to test: the even
+/// ranks' device is the first host's, and the odd ranks' the second's.
+pub fn agree(world: &mut World, own: &Result<Subject>, cases: &[&Case]) -> Result<Subject> {
+    let names: Vec<_> = cases.iter().map(|case| case.name.to_owned()).collect();
+    let said = own.as_ref().cloned().map_err(|error| format!("{error:#}"));
+    let mut hosts = Vec::new();
+    for ((subject, cases), host) in world
+        .all_gather(&(said, names))?
+        .into_iter()
+        .zip(["first", "second"])
+    {
+        hosts.push((
+            subject.map_err(|why| anyhow!("on the {host} host: {}", printable(&why)))?,
+            cases,
+        ));
+    }
+    let [(first, cases), (second, others)] = &hosts[..] else {
+        unreachable!("there are two hosts");
+    };
+    ensure!(
+        (&first.name, first.version, first.scale, cases)
+            == (&second.name, second.version, second.scale, others),
+        "the two hosts have different plugins, or were given different options"
+    );
+    Ok(Subject {
+        devices: [first.devices[0].clone(), second.devices[1].clone()],
+        cores: first.cores.min(second.cores),
+        ..hosts[world.rank()].0.clone()
+    })
+}
+
+/// Runs `cases` in turn with the other host. One that cannot be shared is run whole on each.
+pub fn run_between(
+    world: &mut World,
+    (shared, own): (&Subject, &Subject),
+    cases: &[&'static Case],
+    mut report: impl FnMut(Row),
+) -> Result<()> {
+    let own = &Subject {
+        cores: shared.cores,
+        ..own.clone()
+    };
+    for case in cases {
+        let subject = if case.is_shared() { shared } else { own };
+        let mut row = run_case(subject, case, Some(world));
+        if case.one_host && row.outcome == Outcome::Pass {
+            row.detail = "on each host alone".into();
+        }
+        world
+            .barrier()
+            .with_context(|| format!("the other host was lost in {}", case.name))?;
+        report(row);
+    }
+    Ok(())
+}
+
+fn run_case(subject: &Subject, case: &'static Case, world: Option<&mut World>) -> Row {
     let start = Instant::now();
     let ranks = match subject.scale.quick {
         true => case.ranks.min(4),
         false => case.ranks,
     };
-    let cores = thread::available_parallelism().map_or(1, usize::from);
-    if ranks > 8 * cores.max(2) {
+    if ranks > 8 * subject.cores.max(2) {
         return Row {
             case,
             outcome: Outcome::Skip,
@@ -69,10 +135,18 @@ fn run_case(subject: &Subject, case: &'static Case) -> Row {
             output: String::new(),
         };
     }
-    let result = Launch::new(ranks, ["check"])
+    let mut launch = launch(ranks, world.is_some())
         .input(Job::Case(case.name.into(), subject.clone().into()))
-        .deadline(subject.scale.seconds(case.seconds.into()))
-        .run::<Option<Verdict>>();
+        .deadline(subject.scale.seconds(case.seconds.into()));
+    let result: Result<Vec<Option<Verdict>>> = match world {
+        None => launch.run(),
+        Some(world) => {
+            if case.is_shared() {
+                launch = launch.share(world.rank());
+            }
+            launch.spawn().and_then(|mut group| group.wait_with(world))
+        }
+    };
     let (outcome, detail, output) = match result.map_err(anyhow::Error::downcast::<Failure>) {
         Ok(verdicts) => {
             let verdicts = || verdicts.iter().flatten();

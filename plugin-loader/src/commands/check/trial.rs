@@ -9,7 +9,7 @@ use plugin_loader::{Context, Plugin, Properties, Source};
 use serde::{Deserialize, Serialize};
 
 /// How hard the cases press, and how long they wait.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Scale {
     pub time: f64,
     pub quick: bool,
@@ -31,6 +31,15 @@ pub struct Subject {
     /// The device of the even ranks and that of the odd ones.
     pub devices: [(usize, Properties); 2],
     pub scale: Scale,
+    /// How many cores the smaller host has.
+    pub cores: usize,
+}
+
+impl Subject {
+    /// Whether both devices offer one of these kinds of memory.
+    pub fn takes(&self, kinds: i32) -> bool {
+        (self.devices.iter()).all(|(_, device)| device.pointer_support & kinds != 0)
+    }
 }
 
 /// What a child process is to do.
@@ -96,6 +105,7 @@ fn probe(source: Source, version: Option<u8>, wanted: &[String], scale: Scale) -
         version: plugin.version(),
         devices: [find(&wanted[0])?, find(&wanted[wanted.len() - 1])?],
         scale,
+        cores: std::thread::available_parallelism().map_or(1, usize::from),
     };
     // Whether it survives `finalize` and unloading is for the cases to say.
     std::mem::forget(context);

@@ -3,7 +3,7 @@
 mod api;
 mod collective;
 mod compare;
-mod cuda;
+pub mod cuda;
 mod job;
 mod library;
 mod log;

@@ -65,6 +65,7 @@ pub const TOPIC: Topic = Topic {
             name: "gin/no-back-pressure",
             rule: "It accepts 32 × `maxRecvs` puts for each context and peer without blocking, even while the peer is stopped.",
             consequence: "NCCL never repeats a put that gave no request, and a call that blocks stalls every peer.",
+            one_host: true,
             run: no_back_pressure,
             ..Case::PAIR
         },

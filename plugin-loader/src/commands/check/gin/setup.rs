@@ -81,6 +81,7 @@ pub const TOPIC: Topic = Topic {
             ranks: 64,
             seconds: 180,
             run: many_ranks,
+            ..Case::PAIR
         },
     ],
 };

@@ -54,6 +54,7 @@ pub const TOPIC: Topic = Topic {
             name: "close/stopped-peer",
             rule: "`deregMr`, the closes and `finalize` return and succeed without the peer's help.",
             consequence: "`ncclCommAbort` hangs exactly when it is needed, and the job cannot restart.",
+            one_host: true,
             run: stopped_peer,
             ..Case::PAIR
         },
@@ -68,6 +69,7 @@ pub const TOPIC: Topic = Topic {
             name: "close/exit",
             rule: "A process can exit in mid-transfer, promptly and cleanly. Its peer may get an error, but no `SIGPIPE`.",
             consequence: "One rank's exit hangs, or kills the others before they can save their state.",
+            one_host: true,
             run: exit,
             ..Case::PAIR
         },

@@ -27,6 +27,7 @@ pub const TOPIC: Topic = Topic {
             name: "connect/never-blocks",
             rule: "`connect` neither waits nor sleeps, even if the listener's process is stopped. It returns a null comm instead.",
             consequence: "One thread makes all of a rank's connections, so two ranks that connect to each other deadlock.",
+            one_host: true,
             run: connect_never_blocks,
             ..Case::PAIR
         },
@@ -34,6 +35,7 @@ pub const TOPIC: Topic = Topic {
             name: "connect/accept-never-blocks",
             rule: "`accept` neither waits nor sleeps, whether nobody has connected or the peer has stopped halfway.",
             consequence: "The rank never gets to its own `connect` calls, and the job deadlocks.",
+            one_host: true,
             run: accept_never_blocks,
             ..Case::PAIR
         },

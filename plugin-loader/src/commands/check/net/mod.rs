@@ -5,6 +5,7 @@ pub mod connect;
 pub mod devices;
 pub mod faults;
 mod flow;
+pub mod gpu;
 pub mod group;
 pub mod init;
 pub mod memory;

@@ -38,6 +38,7 @@ pub const TOPIC: Topic = Topic {
             name: "progress/stopped-peer",
             rule: "A peer whose process is stopped in mid-transfer is waited for, and the transfer goes on with it.",
             consequence: "Attaching a debugger or a profiler to one rank ends the job.",
+            one_host: true,
             run: stopped_peer,
             ..Case::PAIR
         },
