@@ -10,6 +10,7 @@ mod allocation;
 mod boundary;
 mod comm;
 mod connect;
+pub mod describe;
 pub mod gin;
 #[cfg(test)]
 mod layout;
@@ -68,6 +69,11 @@ macro_rules! export_plugin {
             "depend on rustnet with `default-features = false`, or its tables collide with yours"
         );
         $crate::export_plugin!(@all $plugin);
+
+        #[unsafe(no_mangle)]
+        extern "C" fn rustnetDescribe_v1() -> *mut ::std::ffi::c_char {
+            $crate::abi::describe::describe::<$plugin>()
+        }
     };
 }
 

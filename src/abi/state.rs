@@ -72,7 +72,7 @@ fn start<'a, P: Plugin>(state: &'a mut Option<State>, log: &Log) -> Result<&'a m
     let encrypted = state.host.settings().encrypted() && devices.fabric().is_none();
     let version = env!("CARGO_PKG_VERSION");
     log.emit(Event::Started {
-        version: &P::VERSION.map_or(version.into(), |own| format!("{own} (rustnet {version})")),
+        version: &P::VERSION.map_or(version.into(), |own| format!("{version}, plugin {own}")),
         transport: if encrypted {
             "tcp (encrypted)"
         } else {

@@ -12,13 +12,16 @@ use rustnet::transport::verbs;
 use serde::{Deserialize, Serialize};
 
 use super::limits::Limits;
-use super::{Findings, Severity, nccl, settings};
+use super::{Findings, Severity, nccl, settings, vendor};
 use crate::commands::table::{or_dash, table};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Host {
     pub name: String,
     pub version: String,
+    /// A vendor's plugin, with its release.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub plugin: Option<String>,
     library: Option<PathBuf>,
     pub transport: Kind,
     pub encrypted: bool,
@@ -33,6 +36,8 @@ pub struct Host {
 pub enum Kind {
     Tcp,
     Rdma,
+    /// A vendor's.
+    Fabric,
 }
 
 impl Kind {
@@ -40,6 +45,7 @@ impl Kind {
         match self {
             Self::Tcp => "tcp",
             Self::Rdma => "rdma",
+            Self::Fabric => "fabric",
         }
     }
 }
@@ -56,22 +62,34 @@ pub struct Device {
     numa_node: Option<u32>,
     /// Why it would not be used.
     pub unused: Option<String>,
+    /// What NCCL calls a vendor's device.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub number: Option<usize>,
 }
 
-pub fn examine(libnccl: Option<&Path>) -> (Host, Findings) {
+pub fn examine(libnccl: Option<&Path>, plugin: Option<&Source>) -> Result<(Host, Findings)> {
     let mut findings = Findings::default();
-    let env = settings::load();
-    let (settings, rows) = settings::examine(&env, &mut findings);
+    let mut env = settings::load();
+    let described = plugin.map(|plugin| vendor::describe(plugin, &mut env, &mut findings));
+    let described = described.transpose()?;
+    let (settings, mut rows) = settings::examine(&env, &mut findings);
     let mut devices = interfaces(&settings, &mut findings);
-    let ports = rdma_ports(&settings, &mut findings);
-    let rdma = ports.iter().any(|port| port.unused.is_none());
+    let ports = match &described {
+        None => rdma_ports(&settings, &mut findings),
+        Some(described) => {
+            vendor::list_settings(described, &env, &mut rows);
+            fabric_devices(&described.devices)
+        }
+    };
+    let used = ports.iter().find(|port| port.unused.is_none());
+    let transport = used.map_or(Kind::Tcp, |port| port.kind);
+    let rdma = transport == Kind::Rdma;
     devices.extend(ports);
-    let transport = if rdma { Kind::Rdma } else { Kind::Tcp };
     compare_speeds(&devices, transport, &mut findings);
     let limits = Limits::read();
     limits.judge(&settings, rdma, &mut findings);
 
-    let library = Source::own();
+    let library = plugin.cloned().map_or_else(Source::own, Ok);
     match &library {
         Err(error) => findings.problem(error, "install the library beside this command"),
         // Otherwise it would only fail for a reason that is known.
@@ -86,7 +104,11 @@ pub fn examine(libnccl: Option<&Path>) -> (Host, Findings) {
     }
     let host = Host {
         name: plugin_loader::hosts::name(),
-        version: env!("CARGO_PKG_VERSION").into(),
+        version: described
+            .as_ref()
+            .map_or(env!("CARGO_PKG_VERSION"), |it| &it.rustnet)
+            .into(),
+        plugin: described.map(|it| format!("{} {}", it.name, it.version.unwrap_or(it.rustnet))),
         library: library.ok().map(|library| library.path().into()),
         transport,
         encrypted: settings.encrypted(),
@@ -95,7 +117,23 @@ pub fn examine(libnccl: Option<&Path>) -> (Host, Findings) {
         nccl: nccl::examine(libnccl, &env, &mut findings),
         settings: rows,
     };
-    (host, findings)
+    Ok((host, findings))
+}
+
+fn fabric_devices(described: &[(String, u32, Option<u32>)]) -> Vec<Device> {
+    let devices = (0..)
+        .zip(described)
+        .map(|(number, (name, speed, numa_node))| Device {
+            name: name.clone(),
+            kind: Kind::Fabric,
+            address: None,
+            speed: Some(*speed),
+            mtu: None,
+            numa_node: *numa_node,
+            unused: None,
+            number: Some(number),
+        });
+    devices.collect()
 }
 
 /// Starts the real library and listens on each device. Nothing is sent.
@@ -145,6 +183,7 @@ fn interfaces(settings: &Settings, findings: &mut Findings) -> Vec<Device> {
             mtu: Some(interface.mtu),
             numa_node: interface.device.numa_node,
             unused: candidate.unused,
+            number: None,
             name: interface.name,
         }
     });
@@ -186,6 +225,7 @@ fn rdma_ports(settings: &Settings, findings: &mut Findings) -> Vec<Device> {
         mtu: port.mtu,
         numa_node: port.numa_node,
         unused: veto.map(String::from).or(port.unused),
+        number: None,
     });
     let ports: Vec<_> = ports.collect();
     let chosen = disabled || settings.transport == TransportChoice::Tcp;
@@ -220,6 +260,7 @@ fn compare_speeds(devices: &[Device], transport: Kind, findings: &mut Findings) 
         let list = match transport {
             Kind::Tcp => "NCCL_SOCKET_IFNAME",
             Kind::Rdma => "NCCL_IB_HCA",
+            Kind::Fabric => "the plugin's settings",
         };
         findings.warning(
             format!("{slowest} ({slow} Mbit/s) is offered beside {fastest} ({fast} Mbit/s)"),
@@ -240,8 +281,12 @@ impl Host {
             ("NCCL", nccl.unwrap_or("not found".into())),
             ("transport", format!("{}{encrypted}", self.transport.name())),
         ];
-        let summary = summary.map(|(name, value)| [name.into(), value]);
-        let summary = table("  ", summary.into_iter().chain(self.limits.rows()));
+        let plugin = self.plugin.clone().map(|plugin| ("plugin", plugin));
+        let summary = plugin
+            .into_iter()
+            .chain(summary)
+            .map(|(name, value)| [name.into(), value]);
+        let summary = table("  ", summary.chain(self.limits.rows()));
         println!("Host {}\n{summary}", printable(&self.name));
 
         let head = ["DEVICE", "KIND", "ADDRESS", "SPEED", "MTU", "NUMA", "USED"].map(String::from);

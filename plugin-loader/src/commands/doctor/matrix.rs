@@ -204,7 +204,12 @@ fn record(
 
 fn compare(hosts: &[Host], findings: &mut Findings) {
     type Trait = fn(&Host) -> Option<String>;
-    let traits: [(&str, Trait, &str); 4] = [
+    let traits: [(&str, Trait, &str); 5] = [
+        (
+            "plugin",
+            |h| h.plugin.clone(),
+            "install the same on all hosts",
+        ),
         (
             "rustnet",
             |h| Some(h.version.clone()),

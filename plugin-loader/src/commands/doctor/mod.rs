@@ -6,6 +6,7 @@ mod matrix;
 mod nccl;
 mod probe;
 mod settings;
+mod vendor;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -13,8 +14,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use plugin_loader::hosts::{Meeting, Place, World};
-use plugin_loader::ranks;
 use plugin_loader::units::printable;
+use plugin_loader::{Source, ranks};
 use serde::{Deserialize, Serialize};
 
 pub use settings::configured;
@@ -27,6 +28,9 @@ pub use settings::configured;
                   devices between the hosts."
 )]
 pub struct Args {
+    /// A vendor's plugin that is made with rustnet, as for NCCL_NET_PLUGIN [default: rustnet]
+    plugin: Option<Source>,
+
     /// The libnccl.so.2 that jobs use, or its directory [default: Python's, then the system's]
     #[arg(long, value_name = "PATH")]
     nccl: Option<PathBuf>,
@@ -99,8 +103,8 @@ struct Report {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    ranks::enter(probe::run);
-    let (host, mut findings) = local::examine(args.nccl.as_deref());
+    ranks::enter(|rank| probe::run(rank, args.plugin.clone()));
+    let (host, mut findings) = local::examine(args.nccl.as_deref(), args.plugin.as_ref())?;
     let (mut hosts, mut links, mut own, mut prints) = (vec![host], Vec::new(), 0, true);
     let world = meet(args).unwrap_or_else(|error| {
         let fix = "start this command on every rank, or add --local to examine only this host";

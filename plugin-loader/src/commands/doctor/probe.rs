@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use plugin_loader::hosts::World;
 use plugin_loader::ranks::{Launch, PARENT, Rank};
-use plugin_loader::{Buffer, CallError, Handle, Plugin, RecvComm, SendComm, Source, wait_for};
+use plugin_loader::{
+    Buffer, CallError, Handle, Plugin, RecvComm, SendComm, Source, logger, wait_for,
+};
 use serde::{Deserialize, Serialize};
 
 use super::local::{Device, Kind};
@@ -70,7 +72,11 @@ pub fn deadline(timeout: Duration) -> Duration {
 
 fn launch(part: &Part<'_>, leads: bool, timeout: Duration) -> Launch {
     let mut launch = Launch::this_command(1)
-        .input((leads, timeout))
+        .input((
+            leads,
+            timeout,
+            part.device.and_then(|device| device.number).unwrap_or(0),
+        ))
         .deadline(deadline(timeout))
         .env("RUSTNET_PEER_TIMEOUT", timeout.as_secs().to_string())
         .env("RUSTNET_METRICS", "on")
@@ -83,6 +89,7 @@ fn launch(part: &Part<'_>, leads: bool, timeout: Duration) -> Launch {
         return launch;
     };
     let (list, port) = match device.kind {
+        Kind::Fabric => return launch.env("RUSTNET_TRANSPORT", "fabric"),
         Kind::Tcp => ("NCCL_SOCKET_IFNAME", ""),
         Kind::Rdma if device.name.contains(':') => ("NCCL_IB_HCA", ""),
         Kind::Rdma => ("NCCL_IB_HCA", ":1"),
@@ -92,10 +99,10 @@ fn launch(part: &Part<'_>, leads: bool, timeout: Duration) -> Launch {
 }
 
 /// The child's body.
-pub fn run(rank: &Rank) -> Result<Seen> {
-    let (leads, timeout): (bool, Duration) = rank.input()?;
-    let context = Plugin::load(&Source::own()?, None)?.init()?;
-    let (listener, handle) = context.listen(0)?;
+pub fn run(rank: &Rank, plugin: Option<Source>) -> Result<Seen> {
+    let (leads, timeout, device): (bool, Duration, usize) = rank.input()?;
+    let context = Plugin::load(&plugin.map_or_else(Source::own, Ok)?, None)?.init()?;
+    let (listener, handle) = context.listen(device)?;
     rank.send(PARENT, handle)?;
     let mut handle: Handle = rank.recv(PARENT)?;
 
@@ -104,7 +111,7 @@ pub fn run(rank: &Rank) -> Result<Seen> {
     let mut seen = Seen::default();
     let mut measure = || {
         let send = within(patience, "no connection was made", || {
-            context.connect(0, &mut handle)
+            context.connect(device, &mut handle)
         })?;
         let recv = within(patience, "the peer did not connect", || listener.accept())?;
         let ends = Ends {
@@ -125,6 +132,8 @@ pub fn run(rank: &Rank) -> Result<Seen> {
         seen.routed = peers
             .iter()
             .any(|peer| peer.route.starts_with("the kernel's route"));
+        // A vendor's other devices cannot be hidden from its plugin.
+        seen.routed |= logger::last_warning().is_some_and(|text| text.contains(" now takes "));
         if !leads {
             ends.stream_out()?;
         }
