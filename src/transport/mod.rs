@@ -94,6 +94,7 @@
 //! ```
 
 mod flow;
+pub mod messages;
 #[doc(hidden)]
 pub mod tcp;
 pub mod verbs;
