@@ -1,5 +1,3 @@
 fn main() {
-    // NCCL 2.28 and 2.29 forget a plugin's name when they unload it, and next look for
-    // libnccl-net.so. A library of that SONAME that stayed loaded is found again.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete,-soname,libnccl-net.so");
+    rustnet_build::plugin("shm");
 }
