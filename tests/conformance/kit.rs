@@ -1,71 +1,23 @@
 //! The example crates, built as an outsider would build them.
 
+mod libfabric;
+mod package;
+mod vendor;
+
 use std::ffi::{CStr, c_char};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Result, ensure};
 use object::Object;
 use plugin_loader::ranks::{self, Launch, Rank};
 use plugin_loader::{Buffer, Library, Plugin, Source, logger};
 
-use crate::{Report, check, machine, repository};
-
-/// Copies an example out of the repository, builds it, and returns its library.
-fn build(example: &str, library: &str) -> PathBuf {
-    let _machine = machine();
-    let (from, kit) = (
-        repository().join("examples").join(example),
-        Path::new(env!("CARGO_TARGET_TMPDIR")).join("kit"),
-    );
-    let to = kit.join(example);
-    fs::create_dir_all(to.join("src")).unwrap();
-    let sources = fs::read_dir(from.join("src")).unwrap();
-    let sources = sources.map(|entry| Path::new("src").join(entry.unwrap().file_name()));
-    for file in sources.chain(["Cargo.toml".into(), "build.rs".into()]) {
-        let text = fs::read_to_string(from.join(&file)).unwrap();
-        let text = text.replace("\"../..\"", &format!("{:?}", repository()));
-        // Rewriting would relink a library that another test has loaded.
-        if fs::read_to_string(to.join(&file)).ok().as_ref() != Some(&text) {
-            fs::write(to.join(file), text).unwrap();
-        }
-    }
-    fs::copy(repository().join("Cargo.lock"), to.join("Cargo.lock")).unwrap();
-    // In the workspace's target directory, this build would replace librustnet.so with one that
-    // has no tables.
-    let mut copy = Command::new(repository().join("scripts/copy-dependencies"));
-    assert!(copy.arg(kit.join("target")).status().unwrap().success());
-    let mut cargo = Command::new(env!("CARGO"));
-    // Build scripts that watch what cargo tells this test about its package would run again.
-    for (name, _) in std::env::vars_os() {
-        let prefixes = ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"];
-        if prefixes
-            .iter()
-            .any(|p| name.to_string_lossy().starts_with(p))
-        {
-            cargo.env_remove(name);
-        }
-    }
-    let output = cargo
-        .args(["build", "--offline", "--config"])
-        .arg(repository().join(".cargo/config.toml"))
-        .args(["--config", "profile.dev.debug=false"])
-        .env("CARGO_TARGET_DIR", kit.join("target"))
-        .current_dir(to)
-        .output()
-        .unwrap();
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    kit.join("target/debug").join(library)
-}
+use crate::{Report, check, machine};
 
 fn shm() -> PathBuf {
-    build("shm-fabric", "libnccl_net_shm.so")
+    vendor::build("shm-fabric", "libnccl_net_shm.so")
 }
 
 /// Each exported symbol, and the name in the table that it stands for.
@@ -80,31 +32,30 @@ fn tables(path: &Path) -> Vec<(String, String)> {
             unsafe { CStr::from_ptr(*library.symbol(&symbol).unwrap().cast::<*const c_char>()) };
         (symbol, name.to_string_lossy().into_owned())
     };
-    let mut tables: Vec<_> = exports.iter().map(table).collect();
+    let mut tables: Vec<_> = exports
+        .iter()
+        .filter(|it| it.name() != b"rustnetDescribe_v1")
+        .map(table)
+        .collect();
     tables.sort();
     tables
 }
 
 #[test]
 fn the_fabric_is_under_400_lines() {
-    let sources = fs::read_dir(repository().join("examples/shm-fabric/src")).unwrap();
-    let lines = sources.map(|entry| {
-        fs::read_to_string(entry.unwrap().path())
-            .unwrap()
-            .lines()
-            .count()
-    });
-    assert!((1..400).contains(&lines.sum::<usize>()));
+    assert!((1..400).contains(&vendor::lines("shm-fabric")));
 }
 
 #[test]
 fn the_fabric_exports_every_table_under_its_own_name() {
+    // It was built beside rustnet's own library, which must have kept its tables.
+    let library = shm();
     let mut expected = tables(Source::own().unwrap().path());
     assert!(expected.len() >= 7, "{expected:?}");
     for (_, name) in &mut expected {
         *name = name.replace("rustnet", "shm");
     }
-    assert_eq!(tables(&shm()), expected);
+    assert_eq!(tables(&library), expected);
 }
 
 #[test]
@@ -236,7 +187,7 @@ fn our_transports_take_a_vendors_defaults() {
         });
         Ok((context.plugin().properties(0)?, sockets.max()))
     });
-    let library = build("own-defaults", "libnccl_net_acme.so");
+    let library = package::own_defaults();
     let launch = Launch::this_test(1).input(Source::File(library.clone()));
     let results = launch
         .env("NCCL_IB_DISABLE", "1")
