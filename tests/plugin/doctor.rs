@@ -196,6 +196,38 @@ fn a_blocked_port_is_a_problem_that_names_it() {
 }
 
 #[test]
+fn a_host_that_cannot_be_dialled_is_named() {
+    let hosts = two_hosts(
+        1,
+        "ip netns exec b nft 'add table inet t
+            add chain inet t c { type filter hook input priority 0; }
+            add rule inet t c tcp flags == syn reject with tcp reset'",
+    );
+    let [(code, text), _] = between(&hosts, ["", ""]);
+    assert_eq!(code, 1, "{text}");
+    assert_line(&text, &["PROBLEM", "cannot be dialled", "192.0.2.18"]);
+    assert!(!text.contains("dialled from there at 192.0.2.17"), "{text}");
+}
+
+/// A tunnel takes a privilege to make, and a container bridge is passed over in the same way.
+#[test]
+fn hosts_that_share_only_an_unused_interface_get_the_setting_for_it() {
+    let hosts = two_hosts(
+        2,
+        "for host in a b; do
+            ip -n $host link set eth1 down name docker0; ip -n $host link set docker0 up
+        done
+        ip -n b address flush dev eth2; ip -n b address add 198.51.100.2/28 dev eth2
+        for host in a b; do
+            until ip -n $host link show docker0 | grep -q 'state UP'; do sleep 0.01; done
+        done",
+    );
+    let [(code, text), _] = between(&hosts, ["", ""]);
+    assert_eq!(code, 1, "{text}");
+    assert_line(&text, &["fix", "NCCL_SOCKET_IFNAME==docker0 on"]);
+}
+
+#[test]
 fn under_a_launcher_each_two_hosts_are_tried_once_and_a_wrong_key_is_named() {
     let hosts = Network::new(
         "mount -t tmpfs none /run; ip link add switch up type bridge

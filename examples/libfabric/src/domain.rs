@@ -1,6 +1,7 @@
 //! Finding and opening a provider's devices.
 
 use std::ffi::c_void;
+use std::iter::successors;
 use std::path::Path;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
@@ -55,7 +56,10 @@ pub fn open_all(env: &Environment) -> Result<Vec<(Device, Arc<Domain>)>> {
     let mut opened: Vec<(Device, Arc<Domain>)> = Vec::new();
     // SAFETY: the list lives as long as `offers`, and its parts are there unless they are null.
     unsafe {
-        for info in std::iter::successors(offers.0.as_ref(), |info| info.next.as_ref()) {
+        let mut infos = Vec::from_iter(successors(offers.0.as_ref(), |info| info.next.as_ref()));
+        // A provider's own endpoints come before those that a layer such as ofi_rxm puts on it.
+        infos.sort_by_key(|info| text((*info.fabric_attr).prov_name).contains(';'));
+        for info in infos {
             let name = text((*info.domain_attr).name);
             let provider = text((*info.fabric_attr).prov_name);
             // The devices of providers such as tcp are the host's interfaces.

@@ -36,7 +36,8 @@ impl Plugin for Libfabric {
         let wanted = settings.env.text(PROVIDER);
         let wanted =
             wanted.ok_or_else(|| unusable(format!("set {PROVIDER} to a provider, such as efa")))?;
-        let over_sockets = ["tcp", "udp"].map(|name| wanted.to_ascii_lowercase().contains(name));
+        let over_sockets =
+            ["tcp", "udp", "net"].map(|name| wanted.to_ascii_lowercase().contains(name));
         if over_sockets.contains(&true)
             && let Err(error) = exec::close_descriptors()
         {

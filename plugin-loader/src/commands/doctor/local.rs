@@ -1,5 +1,6 @@
 //! One host: its devices, limits and settings, and a trial start of the plugin.
 
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -22,6 +23,9 @@ pub struct Host {
     /// A vendor's plugin, with its release.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plugin: Option<String>,
+    /// The interface over which the processes met, if the plugin would not use it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub met_over: Option<String>,
     library: Option<PathBuf>,
     pub transport: Kind,
     pub encrypted: bool,
@@ -67,6 +71,12 @@ pub struct Device {
     pub number: Option<usize>,
 }
 
+impl Device {
+    pub fn ip(&self) -> Option<IpAddr> {
+        self.address.as_ref()?.split('/').next()?.parse().ok()
+    }
+}
+
 pub fn examine(libnccl: Option<&Path>, plugin: Option<&Source>) -> Result<(Host, Findings)> {
     let mut findings = Findings::default();
     let mut env = settings::load();
@@ -109,6 +119,7 @@ pub fn examine(libnccl: Option<&Path>, plugin: Option<&Source>) -> Result<(Host,
             .map_or(env!("CARGO_PKG_VERSION"), |it| &it.rustnet)
             .into(),
         plugin: described.map(|it| format!("{} {}", it.name, it.version.unwrap_or(it.rustnet))),
+        met_over: None,
         library: library.ok().map(|library| library.path().into()),
         transport,
         encrypted: settings.encrypted(),

@@ -9,9 +9,9 @@ use plugin_loader::hosts::World;
 use plugin_loader::units::printable;
 use serde::Serialize;
 
-use super::Findings;
 use super::local::{Device, Host, Kind};
 use super::probe::{self, Part, Seen};
+use super::{Findings, dial};
 use crate::commands::buffers;
 use crate::commands::table::{rate, table, time};
 
@@ -51,8 +51,17 @@ pub struct Survey {
 type Trial<'a> = ([usize; 2], Option<[&'a Device; 2]>);
 
 /// Tries all pairs, with the first rank of each host. Every rank returns the same findings.
-pub fn survey(world: &mut World, host: Host, own: Findings, timeout: Duration) -> Result<Survey> {
+pub fn survey(
+    world: &mut World,
+    mut host: Host,
+    own: Findings,
+    timeout: Duration,
+) -> Result<Survey> {
     world.set_timeout(2 * probe::deadline(timeout));
+    let ip = world.local_address()?.to_canonical();
+    let met = host.devices.iter().find(|device| device.ip() == Some(ip));
+    host.met_over = (met.filter(|device| device.unused.is_some() && !ip.is_loopback()))
+        .map(|device| device.name.clone());
     let all = world.all_gather(&(world.local_rank() == 0).then_some((host, own)))?;
     let (mut ranks, mut hosts, mut findings) = (Vec::new(), Vec::new(), Findings::default());
     for (rank, entry) in all.into_iter().enumerate() {
@@ -82,6 +91,7 @@ pub fn survey(world: &mut World, host: Host, own: Findings, timeout: Duration) -
     };
     for pairs in progress.wrap_iter(rounds(hosts.len())) {
         progress.tick();
+        dial::both_ways(world, (&hosts, &ranks), &pairs, timeout, &mut findings)?;
         let plans: Vec<_> = pairs.iter().map(|pair| plan(&hosts, *pair)).collect();
         for step in 0..plans.iter().map(Vec::len).max().unwrap_or(0) {
             let trials: Vec<_> = plans.iter().filter_map(|p| p.get(step).copied()).collect();
@@ -158,11 +168,23 @@ fn record(
             "if the two should reach each other, check the cabling, the GIDs' subnets, and that UDP \
              port 4791 passes; otherwise leave one out with NCCL_IB_HCA"
         }
+        (None, Some([device, _])) if device.kind == Kind::Fabric => {
+            "if the two should reach each other, check the fabric with its vendor's tools; \
+             otherwise leave one out with the plugin's settings"
+        }
         (None, _) => UNREACHABLE,
     };
     let Some(devices) = devices else {
         if let Some(error) = error {
             let [a, b] = names;
+            let lines = pair.iter().filter_map(|&host| {
+                let (name, interface) = (&hosts[host].name, hosts[host].met_over.as_ref()?);
+                Some(format!("NCCL_SOCKET_IFNAME=={interface} on {name}"))
+            });
+            let fix = match &*lines.collect::<Vec<_>>().join(" and ") {
+                "" => fix.into(),
+                lines => format!("to take the path over which this command met, set {lines}"),
+            };
             findings.problem(format!("{a} and {b} cannot exchange data ({error})"), fix);
         }
         return;
@@ -243,7 +265,7 @@ fn compare(hosts: &[Host], findings: &mut Findings) {
 
 /// Marks the links that have under half the median bandwidth of their kind.
 fn mark_slow(hosts: &[Host], links: &mut [Link], findings: &mut Findings) {
-    for kind in [Kind::Tcp, Kind::Rdma] {
+    for kind in [Kind::Tcp, Kind::Rdma, Kind::Fabric] {
         let counts = |link: &Link| link.kind == kind && !link.routed;
         let alike = links.iter().filter(|link| counts(link));
         let mut rates: Vec<_> = alike.filter_map(|link| link.bytes_per_second).collect();

@@ -1,5 +1,6 @@
 //! `rustnet doctor`: whether a job would work here, and between hosts.
 
+mod dial;
 mod limits;
 mod local;
 mod matrix;
