@@ -66,7 +66,7 @@ test-loom:
 	cargo test --locked --manifest-path tests/loom/Cargo.toml --target-dir "$(TARGET_DIR)/loom"
 
 # Miri cannot call C, so these are the tests of unsafe code that needs no socket and no cipher.
-MIRI_TESTS = memory:: budget:: abi::boundary verbs::ring hostile::tests::a_whole_mux
+MIRI_TESTS = sys::copy memory:: budget:: abi::boundary verbs::ring hostile::tests::a_whole_mux
 test-miri:
 	@scripts/setup build miri
 	MIRIFLAGS="-Zmiri-permissive-provenance -Zmiri-disable-isolation" \

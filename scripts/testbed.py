@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -138,11 +139,15 @@ class Testbed(contextlib.ExitStack):
     """Two hosts are joined directly, by so many cables.
 
     More are joined by a switch. Only its ports have the link's rate, so that is where queues form.
+    In a mesh every two hosts have cables of their own, `admin` has a twentieth of their rate, and
+    ranks are not told which interfaces to use.
     """
 
-    def __init__(self, link: Link, hosts: int = 2, cables: int = 1) -> None:
+    def __init__(
+        self, link: Link, hosts: int = 2, cables: int = 1, mesh: bool = False
+    ) -> None:
         super().__init__()
-        self.link, self.port = link, 25000
+        self.link, self.mesh, self.port = link, mesh, 25000
         self.ports: list[tuple[Host, str]] = []
         with contextlib.ExitStack() as undo:
             undo.push(self)
@@ -152,8 +157,17 @@ class Testbed(contextlib.ExitStack):
             self.share_cores()
             self.star("admin", "10.98.0", None)
             for cable in range(cables):
-                join = self.pair if hosts == 2 else self.star
-                join(f"rail{cable}", f"10.99.{cable}", link)
+                if mesh:
+                    for a, b in itertools.combinations(range(hosts), 2):
+                        name = f"{cable + 1}{a}{b}"
+                        self.pair(
+                            f"cable{name}", f"10.{cable}.{a + 1}{b}", link, (a, b)
+                        )
+                else:
+                    join = self.pair if hosts == 2 else self.star
+                    join(f"rail{cable}", f"10.99.{cable}", link)
+            for host in self.hosts if mesh else []:
+                shape(host, "admin", Link(link.mbit / 20))
             for host, device in self.ports:
                 shape(host, device, link)
             self.await_carriers()
@@ -176,10 +190,12 @@ class Testbed(contextlib.ExitStack):
                 host.cores = cores[number * each :][:each]
             self.switch.cores = cores[len(self.hosts) * each :]
 
-    def pair(self, name: str, network: str, link: Link) -> None:
-        first, second = self.hosts
+    def pair(
+        self, name: str, network: str, link: Link, ends: tuple[int, int] = (0, 1)
+    ) -> None:
+        first, second = (self.hosts[end] for end in ends)
         self.cable((first, name), (second, name), link, link.round_trip_ms)
-        for number, host in enumerate(self.hosts):
+        for number, host in zip(ends, (first, second)):
             host.run(f"ip address add {network}.{number + 1}/24 dev {name}")
             self.ports.append((host, name))
             lose(host, name, link)
@@ -237,13 +253,16 @@ class Testbed(contextlib.ExitStack):
     ) -> list[subprocess.Popen[str]]:
         """Starts a rank on each host, as torchrun would. They meet at the address `over`."""
         self.port += 1
-        shared = {
-            **os.environ,
+        rails = {
             "NCCL_SOCKET_IFNAME": "rail",
             "GLOO_SOCKET_IFNAME": "rail0",
             "NCCL_SOCKET_FAMILY": "AF_INET",
             "NCCL_IB_DISABLE": "1",
             "RUSTNET_TRANSPORT": "tcp",
+        }
+        shared = {
+            **os.environ,
+            **({} if self.mesh else rails),
             "WORLD_SIZE": str(len(self.hosts)),
             "LOCAL_WORLD_SIZE": "1",
             "LOCAL_RANK": "0",

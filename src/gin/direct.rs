@@ -14,7 +14,7 @@ use super::outbox::{Operation, Work};
 use super::requests::Requests;
 use super::window::Span;
 use super::wire::{Advert, Place};
-use crate::memory::Page;
+use crate::sys::Page;
 use crate::transport::{self, Action, Link, LinkOptions, Memory, Registration, Transport};
 use crate::{Error, Result};
 

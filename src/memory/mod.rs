@@ -5,7 +5,8 @@ pub mod cuda;
 mod reach;
 mod region;
 
-pub use copy::LINE;
-pub(crate) use copy::{Copier, DIRECT_LANDING, copy_in_order};
+pub use crate::sys::copy::LINE;
+pub(crate) use crate::sys::copy::{DIRECT_LANDING, copy_in_order};
+pub(crate) use copy::Copier;
+pub(crate) use region::Span;
 pub use region::{Buffer, Region};
-pub(crate) use region::{Page, Span};

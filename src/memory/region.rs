@@ -43,11 +43,6 @@ impl Drop for KeptDmabuf {
     }
 }
 
-/// Scratch memory for a NIC, alone on its page. Registering exposes whole pages to peers, and
-/// before Linux 5.12 takes them away from a forked child.
-#[repr(align(65536))]
-pub(crate) struct Page(#[expect(dead_code, reason = "only the NIC uses it")] u8);
-
 /// A registered range. It is registered with further devices as recovery moves traffic to them.
 pub struct Region {
     this: Weak<Self>,

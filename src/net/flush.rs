@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use super::{Buffer, MAX_RECEIVES};
-use crate::memory::{Page, Region};
+use crate::memory::Region;
 use crate::protocol::MAX_FABRIC_LINKS;
+use crate::sys::Page;
 use crate::sys::lock;
 use crate::transport::{
     Action, Health, Link, LinkOptions, Memory, Operation, Registration, Transport,

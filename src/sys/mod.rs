@@ -1,6 +1,7 @@
 //! The kernel's services, in the forms that living inside someone else's process calls for.
 
 mod barrier;
+pub mod copy;
 pub mod cpu;
 mod fd;
 pub mod heap;
@@ -21,6 +22,11 @@ pub use poller::{Interest, Poller};
 use ring::rand::{SecureRandom, SystemRandom};
 
 use crate::{Error, ErrorKind, Result};
+
+/// Scratch memory for a NIC, alone on its page. Registering exposes whole pages to peers, and
+/// before Linux 5.12 takes them away from a forked child.
+#[repr(align(65536))]
+pub struct Page(#[expect(dead_code, reason = "only the NIC uses it")] u8);
 
 /// Bytes that nobody can guess.
 pub fn random<const N: usize>() -> Result<[u8; N]> {

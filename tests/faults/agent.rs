@@ -48,6 +48,8 @@ pub enum Order {
     Exit,
     /// Closes a comm, as an abort would.
     Close(usize),
+    /// Makes no more calls on its comms, and leaves them open.
+    Abandon,
     /// Closes every comm and communicator.
     Finalize,
     LimitDescriptors(u64),
@@ -101,6 +103,7 @@ struct Slot {
 
 struct Agent {
     slots: Vec<Slot>,
+    abandoned: Vec<Slot>,
     contexts: Vec<Context>,
     plugin: Plugin,
     sends: bool,
@@ -119,6 +122,7 @@ pub fn serve(rank: &Rank) -> Result<()> {
     let (slots, contexts, hoard) = Default::default();
     let mut agent = Agent {
         slots,
+        abandoned: Vec::new(),
         contexts,
         plugin,
         sends: true,
@@ -206,8 +210,10 @@ impl Agent {
             }
             Order::Exit => unreachable!("the loop takes it"),
             Order::Close(comm) => self.slots[comm] = Slot::new(Stage::Closed),
+            Order::Abandon => self.abandoned.append(&mut self.slots),
             Order::Finalize => {
                 self.slots.clear();
+                self.abandoned.clear();
                 self.contexts.drain(..).try_for_each(Context::finalize)?;
             }
             Order::LimitDescriptors(most) => limit(libc::RLIMIT_NOFILE as _, most)?,

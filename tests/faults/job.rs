@@ -199,6 +199,8 @@ impl Job {
     /// Ends every comm and communicator, and starts new communicators.
     pub fn restart(&mut self, traffic_class: i32) -> Result<()> {
         self.pairs.clear();
+        // A rank that still tested its receives would warn that the peer has ended them.
+        self.order_all(|| Order::Abandon)?;
         self.order_all(|| Order::Finalize)?;
         self.order_all(|| Order::Init { traffic_class })
     }
@@ -433,11 +435,10 @@ impl Job {
         let of_rank = |(rank, seen): (usize, &Seen)| {
             let lines = &seen.log[seen.log.len().saturating_sub(12)..];
             let lines = lines.iter().map(|line| format!("[{rank}] {}\n", line.text));
-            let comms = seen
-                .comms
-                .iter()
-                .take(8)
-                .map(|comm| format!("[{rank}] {comm:?}\n"));
+            let mut comms = Vec::from_iter(seen.comms.iter().enumerate());
+            comms.sort_by_key(|(_, comm)| comm.done);
+            let slowest = comms.iter().take(8);
+            let comms = slowest.map(|(number, comm)| format!("[{rank}] {number}: {comm:?}\n"));
             lines.chain(comms).collect::<String>()
         };
         self.ranks.iter().enumerate().map(of_rank).collect()

@@ -64,7 +64,8 @@ fn secret(one: &Handle, other: &Handle) -> Result<std::ops::Range<usize>> {
 #[test]
 fn a_crowd_of_strangers_holds_little_and_stops_nobody() -> Result<()> {
     run(Layout::Rails, |site| {
-        let mut job = Job::start(&ranks(site, 2), 2)?;
+        // Or more lanes would count as the strangers' descriptors.
+        let mut job = Job::start(&ranks(site, 2).env("RUSTNET_FLOWS", "2"), 2)?;
         job.order(1, Order::LimitDescriptors(1024))?;
         let tap = Tap::new("a0")?;
         job.both_ways(0, Sizes::Mixed)?;

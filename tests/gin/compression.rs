@@ -1,14 +1,16 @@
 //! Large puts by message are compressed like any other message.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use plugin_loader::ranks::{self, Launch};
-use plugin_loader::wait;
-use rustnet::metrics::{self, Answer};
+use plugin_loader::{Plugin, Source, wait};
+use rustnet::metrics;
 
 #[test]
 fn a_large_put_crosses_the_wire_compressed() -> Result<()> {
     const LEN: usize = 2 << 20;
     ranks::enter(|rank| {
+        // NCCL starts the net plugin first, and that serves the counters.
+        let _net = Plugin::load(&Source::own()?, None)?.init()?;
         let group = crate::gpu::join(rank)?;
         let (source, target) = (group.window(LEN, 0)?, group.window(LEN, 0)?);
         let bytes = Vec::from_iter((0..LEN).map(|at| (1 + at * at % 3) as u8));
@@ -20,16 +22,7 @@ fn a_large_put_crosses_the_wire_compressed() -> Result<()> {
             Ok((target.buffer.read(..) == bytes).then_some(()))
         })?;
 
-        let own = metrics::collect(|pid| pid == std::process::id())?;
-        let [
-            metrics::Process {
-                answer: Answer::Counters(counters),
-                ..
-            },
-        ] = &own[..]
-        else {
-            anyhow::bail!("this process has no counters");
-        };
+        let counters = metrics::own().context("this process has no counters")?;
         let (payload, wire) = (counters.peers.iter()).fold((0, 0), |(payload, wire), peer| {
             (
                 payload + peer.bytes_received,

@@ -15,6 +15,9 @@ const CONGESTED: u64 = 2;
 const LOSSY: u64 = 4;
 /// Fewer packets than this say nothing about loss.
 const ENOUGH: u64 = 60;
+/// The queue may be on the way back, where it delays acknowledgements and drops none of our packets.
+/// It explains no loss of this percentage while the peer gets so many times as much through.
+const STARVED: (u64, u64) = (8, 8);
 
 #[derive(Default)]
 struct Flow {
@@ -29,11 +32,17 @@ struct Window {
     /// Losses that were repaired, and those of them that no queue explains.
     repaired: u64,
     unexplained: u64,
+    /// The session's bytes out and in.
+    bytes: [u64; 2],
 }
 
 impl Window {
     fn loss(&self) -> u64 {
-        (100 * self.unexplained / self.sent.max(1)).min(99)
+        let percent = |lost: u64| (100 * lost / self.sent.max(1)).min(99);
+        match percent(self.repaired) {
+            all if all >= STARVED.0 && self.bytes[1] > STARVED.1 * self.bytes[0] => all,
+            _ => percent(self.unexplained),
+        }
     }
 }
 
@@ -41,6 +50,8 @@ pub struct Health {
     flows: BTreeMap<Option<u8>, Flow>,
     /// The last whole window, and the present one with its start.
     windows: ([Window; 2], Instant),
+    /// The session's bytes out and in at the last sample.
+    bytes: [u64; 2],
     /// The shortest round trip, which no queue has lengthened.
     distance: Duration,
     congested_until: Instant,
@@ -62,6 +73,7 @@ impl Health {
         Self {
             flows: BTreeMap::new(),
             windows: (Default::default(), now),
+            bytes: [0; 2],
             distance: Duration::MAX,
             congested_until: now,
             silence: Duration::ZERO,
@@ -113,6 +125,15 @@ impl Health {
         }
         if round_trip < Duration::MAX {
             cx.shared.round_trip = round_trip;
+        }
+
+        let totals = cx.mux.totals();
+        for (way, total) in [totals.bytes_sent, totals.bytes_received]
+            .into_iter()
+            .enumerate()
+        {
+            let last = std::mem::replace(&mut self.bytes[way], total);
+            self.windows.0[1].bytes[way] += total.saturating_sub(last);
         }
 
         let ([before, window], since) = self.windows;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::port::{Port, Regions, Totals, region_of};
 use super::stream::{MAX_PAYLOAD, Place};
 use super::{Endpoint, Hub, ON_GPU, SharedHub};
-use crate::memory::copy_in_order;
+use crate::sys::copy::copy_in_order;
 use crate::transport::{Action, Link, LinkStatus, OneSided, Operation, Peer};
 use crate::{Error, ErrorKind, Result};
 

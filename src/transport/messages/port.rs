@@ -11,7 +11,7 @@ use zerocopy::FromBytes;
 
 use super::stream::{Header, Place, Stream};
 use super::{Completion, Endpoint, Fabric, MAX_PACKET, Message, OPERATIONS, TAG_BITS};
-use crate::memory::Page;
+use crate::sys::Page;
 use crate::transport::{Memory, Peer};
 use crate::{Error, ErrorKind, Result, sys};
 
