@@ -25,6 +25,8 @@ fn meet(job: &mut Job, count: usize, sizes: Sizes) -> Result<()> {
 #[test]
 fn lanes_give_way_to_new_peers() -> Result<()> {
     run(Layout::Rails, |site| {
+        // In so deep a queue, BBR leaves some of the last flows a hundredth of the others' share.
+        site.sh("a", "echo reno >/proc/sys/net/ipv4/tcp_congestion_control")?;
         let (mut job, peers) = (Job::start(&site.ranks(2), 2)?, peers()?);
         job.order(1, Order::LimitDescriptors(2 * peers as u64 + 40))?;
         job.restart(-1)?;
@@ -44,6 +46,8 @@ fn lanes_give_way_to_new_peers() -> Result<()> {
             job.recoveries() == 0,
             "a lane's leaving was taken for a fault"
         );
+        let far = job.lines(0, " ms away");
+        ensure!(far.is_empty(), "a queue passed for distance: {far:?}");
         Ok(())
     })
 }

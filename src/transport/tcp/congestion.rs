@@ -3,10 +3,12 @@
 //! BBR paces each packet by a timer, and probes for the round trip by all but stopping. That is
 //! worth it on a long or lossy path. On a short and clean one it only costs CPU and time.
 
+use std::time::Duration;
+
 use socket2::Socket;
 
-/// In microseconds: within a building.
-const SHORT_ROUND_TRIP: u32 = 500;
+/// Within a building.
+const SHORT_ROUND_TRIP: Duration = Duration::from_micros(500);
 /// A path is lossy once this many packets were resent, and more than one in so many.
 const LOSSY: (u32, u32) = (8, 5000);
 
@@ -23,10 +25,9 @@ pub fn shun_bbr(socket: &Socket) {
 }
 
 /// Undoes [`shun_bbr`] if `info` shows a path that BBR suits, and says whether it does.
-pub fn restore_bbr(socket: &Socket, info: &libc::tcp_info) -> bool {
+pub fn restore_bbr(socket: &Socket, info: &libc::tcp_info, distance: Option<Duration>) -> bool {
     let resent = info.tcpi_total_retrans;
     let lossy = resent >= LOSSY.0 && resent > info.tcpi_data_segs_out / LOSSY.1;
-    // Until a round trip has been timed, the kernel reports the largest number.
-    let suits = lossy || (SHORT_ROUND_TRIP..u32::MAX).contains(&info.tcpi_min_rtt);
+    let suits = lossy || distance >= Some(SHORT_ROUND_TRIP);
     suits && socket.set_tcp_congestion(b"bbr").is_ok()
 }

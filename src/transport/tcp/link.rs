@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 
 use super::congestion;
+use super::distance::{Distance, Distances};
 use super::splice::{Pipes, Splicer};
 use crate::sys::{Fd, check};
 use crate::transport::{Flow, Link, LinkStatus, Meter};
@@ -29,6 +30,8 @@ const LARGEST_LOAN: usize = 256 << 10;
 pub struct TcpLink {
     socket: Fd<Socket>,
     splicer: Splicer,
+    distances: Distances,
+    distance: Distance,
     carries_pieces: bool,
     lends: bool,
     /// The host's choice is BBR, and this link has not been put back on it.
@@ -40,8 +43,11 @@ pub struct TcpLink {
 }
 
 impl TcpLink {
-    pub fn new(socket: Fd<Socket>, pipes: Pipes) -> Self {
+    pub fn new(socket: Fd<Socket>, pipes: Pipes, distances: Distances) -> Self {
+        let peer = socket.peer_addr().ok().and_then(|peer| peer.as_socket());
         Self {
+            distance: peer.map_or_else(Distance::default, |it| distances.of(&socket, it.ip())),
+            distances,
             owes_bbr: congestion::is_bbr(&socket),
             socket,
             splicer: Splicer::new(pipes),
@@ -53,7 +59,8 @@ impl TcpLink {
     }
 
     fn suit_congestion_control(&mut self, info: &libc::tcp_info) {
-        self.owes_bbr = self.owes_bbr && !congestion::restore_bbr(&self.socket, info);
+        let distance = self.distance.update(info);
+        self.owes_bbr = self.owes_bbr && !congestion::restore_bbr(&self.socket, info, distance);
     }
 }
 
@@ -82,9 +89,8 @@ fn backlog(socket: BorrowedFd<'_>) -> usize {
     backlog.max(0) as usize
 }
 
-fn flow(socket: BorrowedFd<'_>) -> Flow {
+fn flow(socket: BorrowedFd<'_>, distance: &Distance) -> Flow {
     let info = info(socket);
-    let distance = Some(info.tcpi_min_rtt).filter(|time| ![0, u32::MAX].contains(time));
     Flow {
         acknowledged: info.tcpi_bytes_acked,
         packets: info.tcpi_data_segs_out.into(),
@@ -95,7 +101,7 @@ fn flow(socket: BorrowedFd<'_>) -> Flow {
         } else {
             0
         },
-        distance: distance.map(|time| Duration::from_micros(time.into())),
+        distance: distance.update(&info),
     }
 }
 
@@ -147,7 +153,10 @@ impl Link for TcpLink {
             Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => {
                 Err(Error::os("connect", cause))
             }
-            _ => Ok(()),
+            _ => {
+                self.distance = self.distances.of(&self.socket, address.ip());
+                Ok(())
+            }
         }
     }
 
@@ -252,10 +261,10 @@ impl Link for TcpLink {
     }
 
     fn meter(&self) -> Option<Meter> {
-        let socket = self.socket.as_raw_fd();
+        let (socket, distance) = (self.socket.as_raw_fd(), self.distance.clone());
         Some(Box::new(move || {
             // SAFETY: a meter is dropped before its link.
-            flow(unsafe { BorrowedFd::borrow_raw(socket) })
+            flow(unsafe { BorrowedFd::borrow_raw(socket) }, &distance)
         }))
     }
 

@@ -2,6 +2,7 @@
 
 mod arrival;
 mod congestion;
+mod distance;
 pub mod interfaces;
 mod link;
 mod routes;
@@ -46,6 +47,7 @@ pub(crate) struct Tcp {
     devices: Vec<Device>,
     keepalive: TcpKeepalive,
     pipes: splice::Pipes,
+    distances: distance::Distances,
 }
 
 impl Tcp {
@@ -65,6 +67,7 @@ impl Tcp {
                 .with_interval(Duration::from_secs(1))
                 .with_retries(127),
             pipes: splice::Pipes::default(),
+            distances: distance::Distances::default(),
         }
     }
 
@@ -83,7 +86,8 @@ impl Tcp {
         let _ = socket.set_tcp_nodelay(true);
         let _ = socket.set_tcp_keepalive(&self.keepalive);
         let _ = set_traffic_class(&socket, family, options);
-        Ok(Box::new(TcpLink::new(socket, self.pipes.clone())))
+        let (pipes, distances) = (self.pipes.clone(), self.distances.clone());
+        Ok(Box::new(TcpLink::new(socket, pipes, distances)))
     }
 
     /// Listens on `device`, at a port of `range` if there is one.
