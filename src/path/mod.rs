@@ -44,6 +44,9 @@ const CODEC_SHARE: f64 = 1.0 / 6.0;
 const FASTEST_FULL: f64 = 5e9;
 /// Compression that has proved slower rests for the first time, doubled up to the second.
 const REST: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(30));
+/// While compressed traffic does not take the link's known rate, that may have changed. It is then
+/// measured again over so many plain stretches, with pauses that double from the first to the second.
+const REMEASURE: (u32, Duration, Duration) = (2, Duration::from_secs(1), Duration::from_secs(16));
 
 /// What has happened on the outgoing lanes since the last sample.
 #[derive(Clone, Copy, Default)]
@@ -139,12 +142,25 @@ impl Stretch {
 }
 
 /// A link that the cores could outrun.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Full {
     rate: f64,
     /// Samples since it was last seen full, and the stretches in a row that compression has slowed.
     doubts: u32,
     slowed: u32,
+    /// The stretches that are yet to go uncompressed, to measure it.
+    plain: u32,
+    /// When it may next be measured so, and the pause before that.
+    pause: Option<(Instant, Duration)>,
+}
+
+impl Full {
+    fn remeasure(&mut self, now: Instant) {
+        if self.pause.is_none_or(|(until, _)| now >= until) {
+            let time = (self.pause).map_or(REMEASURE.1, |(_, last)| REMEASURE.2.min(2 * last));
+            (self.plain, self.pause) = (REMEASURE.0, Some((now + time, time)));
+        }
+    }
 }
 
 #[derive(Default)]
@@ -210,11 +226,9 @@ impl Path {
             0
         };
         let Some(full) = &mut self.full else {
-            let (doubts, slowed) = (0, 0);
             self.full = proven.then_some(Full {
                 rate,
-                doubts,
-                slowed,
+                ..Full::default()
             });
             return;
         };
@@ -222,6 +236,11 @@ impl Path {
             full.doubts = 0;
         }
         let compressed = stretch.ratio() > 1.02;
+        if compressed && !(0.8..1.15).contains(&(rate / full.rate)) {
+            full.remeasure(now);
+        }
+        let measured = !compressed && full.plain > 0;
+        full.plain -= u32::from(measured);
         if filled && (!compressed || rate > full.rate) {
             full.rate += (rate - full.rate) / 4.0;
         }
@@ -237,7 +256,7 @@ impl Path {
             let time = recent.map_or(REST.0, |(_, last)| REST.1.min(2 * last));
             (self.rest, full.slowed) = (Some((now + time, time)), 0);
         }
-        if rate > 1.2 * means.spare_rate() {
+        if rate > if measured { 1.0 } else { 1.2 } * means.spare_rate() {
             self.full = None;
         }
     }
@@ -292,7 +311,8 @@ impl Path {
     /// takes. `None` if it gains nothing.
     pub fn compress_from(&self, now: Instant, means: &Means) -> Option<usize> {
         let rests = self.rest.is_some_and(|(until, _)| now < until);
-        let blocks = 8.0 * self.full.filter(|_| !rests)?.rate / means.codec_speed;
+        let full = self.full.filter(|full| !rests && full.plain == 0)?;
+        let blocks = 8.0 * full.rate / means.codec_speed;
         Some((blocks * rustnet_codec::MAX_BLOCK as f64) as usize)
     }
 

@@ -149,6 +149,19 @@ fn compression_gives_way_when_the_cores_cannot_keep_up() {
 }
 
 #[test]
+fn a_faster_link_is_found_though_compressing_cores_cannot_fill_it() {
+    for ratio in [1.4, 3.0] {
+        let mut model = Model::new(25.0 * GBIT);
+        (model.ratio, model.cores) = (ratio, 40.0 * GBIT);
+        model.run(5.0);
+        assert!(model.run(60.0) > 1.38 * model.link);
+        model.link = 100.0 * GBIT;
+        model.run(16.5);
+        assert!(model.run(1.0) > 0.98 * model.link);
+    }
+}
+
+#[test]
 fn a_stalled_receiver_is_not_a_full_link() {
     let mut model = Model::new(7e6);
     model.run(0.1);

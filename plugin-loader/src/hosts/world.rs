@@ -119,7 +119,8 @@ impl World {
 
     /// An address of this host that another rank has reached.
     pub fn local_address(&self) -> Result<IpAddr> {
-        let address = self.lines[0].0.get_ref().local_addr()?;
+        let line = self.lines.first().context("there is no other rank")?;
+        let address = line.0.get_ref().local_addr()?;
         Ok(address.ip().to_canonical())
     }
 

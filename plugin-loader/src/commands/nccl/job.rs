@@ -167,7 +167,10 @@ fn with_environment(mut launch: Launch, site: &Site, plan: &Plan) -> Launch {
         // Each rank fills in the name. NVLink between hosts would bypass the network.
         launch = launch.env("NCCL_HOSTID", "").env("NCCL_MNNVL_ENABLE", "0");
     }
-    if site.about.hosts > 1 && std::env::var_os("NCCL_SOCKET_IFNAME").is_none() {
+    // Hosts and containers may share a name.
+    let met_at = site.world.as_ref().and_then(|it| it.local_address().ok());
+    let apart = site.about.hosts > 1 || met_at.is_some_and(|it| !it.is_loopback());
+    if apart && std::env::var_os("NCCL_SOCKET_IFNAME").is_none() {
         launch = launch.env_remove("NCCL_SOCKET_IFNAME");
     }
     if plan.threads && site.world.is_none() {
