@@ -55,9 +55,6 @@ impl Network for Tcp {
             Some(local) => self.link(local, &options),
             None => self.routed_link(route.remote, &options),
         }?;
-        if session.directory.settings.own_congestion {
-            self.shun_bbr(&*link);
-        }
         if small {
             self.use_small_packets(&*link);
         }
@@ -67,9 +64,6 @@ impl Network for Tcp {
 
     fn adopt(&self, session: &Session, link: &dyn Link, interface: usize) {
         self.assign(link, interface, &session.link_options());
-        if session.directory.settings.own_congestion {
-            self.shun_bbr(link);
-        }
     }
 
     fn keep_routed(&self, session: &Session, pairs: &mut Vec<(usize, IpAddr)>) {

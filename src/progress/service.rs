@@ -33,7 +33,7 @@ impl Service {
     /// Listens on every address of every interface, since a peer or a recovery may need any.
     pub fn start(settings: &Arc<Settings>, devices: &Arc<Devices>) -> Result<Self> {
         let mut interfaces = interfaces::with_addresses(devices.interfaces(), &settings.env)?;
-        let tcp = Arc::new(Tcp::new(&interfaces, settings.peer_timeout));
+        let tcp = Arc::new(Tcp::new(&interfaces, settings));
         let mut listeners = Vec::new();
         for (index, interface) in interfaces.iter_mut().enumerate() {
             let listener = tcp.listen(index, settings.port_range.clone())?;

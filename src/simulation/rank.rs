@@ -54,7 +54,7 @@ impl Rank {
             ..Interface::imagine(nic, address((number, nic)))
         };
         let interfaces: Vec<_> = (0..site.nics).map(interface).collect();
-        let tcp = Arc::new(Tcp::new(&[], site.settings.peer_timeout));
+        let tcp = Arc::new(Tcp::new(&[], &site.settings));
         let fabric = (site.fabric).then(|| Arc::new(host.clone()) as Arc<dyn Transport>);
         let devices = Arc::new(Devices::imagine(interfaces.clone(), fabric, site.gpu));
         let mut directory =

@@ -12,16 +12,13 @@ const SHORT_ROUND_TRIP: Duration = Duration::from_micros(500);
 /// A path is lossy once this many packets were resent, and more than one in so many.
 const LOSSY: (u32, u32) = (8, 5000);
 
-pub fn is_bbr(socket: &Socket) -> bool {
-    (socket.tcp_congestion()).is_ok_and(|name| name.starts_with(b"bbr\0"))
-}
-
-/// Changes BBR for CUBIC. Once connected, a socket would go on pacing.
-pub fn shun_bbr(socket: &Socket) {
+/// Changes BBR for CUBIC, and says whether it has. A socket that was connected under BBR would go
+/// on pacing, so this is for new ones and for listeners.
+pub fn shun_bbr(socket: &Socket) -> bool {
+    let is_bbr = (socket.tcp_congestion()).is_ok_and(|name| name.starts_with(b"bbr\0"));
     // A host may keep CUBIC from its users, never Reno. On short paths the two act alike.
-    if is_bbr(socket) && socket.set_tcp_congestion(b"cubic").is_err() {
-        let _ = socket.set_tcp_congestion(b"reno");
-    }
+    let set = |name: &[u8]| socket.set_tcp_congestion(name).is_ok();
+    is_bbr && (set(b"cubic") || set(b"reno"))
 }
 
 /// Undoes [`shun_bbr`] if `info` shows a path that BBR suits, and says whether it does.

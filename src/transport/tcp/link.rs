@@ -43,12 +43,12 @@ pub struct TcpLink {
 }
 
 impl TcpLink {
-    pub fn new(socket: Fd<Socket>, pipes: Pipes, distances: Distances) -> Self {
+    pub fn new(socket: Fd<Socket>, pipes: Pipes, distances: Distances, owes_bbr: bool) -> Self {
         let peer = socket.peer_addr().ok().and_then(|peer| peer.as_socket());
         Self {
             distance: peer.map_or_else(Distance::default, |it| distances.of(&socket, it.ip())),
             distances,
-            owes_bbr: congestion::is_bbr(&socket),
+            owes_bbr,
             socket,
             splicer: Splicer::new(pipes),
             carries_pieces: false,

@@ -20,6 +20,7 @@ pub(crate) use routes::Routes;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use super::{Device, Link, LinkOptions, LinkStatus, Transport};
+use crate::settings::Settings;
 use crate::sys::Fd;
 use crate::{Error, Result};
 
@@ -48,13 +49,15 @@ pub(crate) struct Tcp {
     keepalive: TcpKeepalive,
     pipes: splice::Pipes,
     distances: distance::Distances,
+    /// Connections leave BBR until a path turns out to suit it.
+    own_congestion: bool,
 }
 
 impl Tcp {
-    /// Idle links are probed often enough to notice a loss well within `peer_timeout`, which
+    /// Idle links are probed often enough to notice a loss well within the peer time-out, which
     /// also keeps firewalls from forgetting them.
-    pub fn new(interfaces: &[Interface], peer_timeout: Duration) -> Self {
-        let idle = Duration::from_secs((peer_timeout.as_secs() / 10).clamp(1, 10));
+    pub fn new(interfaces: &[Interface], settings: &Settings) -> Self {
+        let idle = Duration::from_secs((settings.peer_timeout.as_secs() / 10).clamp(1, 10));
         Self {
             interfaces: interfaces.to_vec(),
             devices: interfaces
@@ -68,12 +71,13 @@ impl Tcp {
                 .with_retries(127),
             pipes: splice::Pipes::default(),
             distances: distance::Distances::default(),
+            own_congestion: settings.own_congestion,
         }
     }
 
     /// A link towards `peer` that leaves by whichever device the kernel's routes choose.
     pub fn routed_link(&self, peer: SocketAddr, options: &LinkOptions) -> Result<Box<dyn Link>> {
-        self.adopt(open(peer)?, peer, options)
+        self.adopt(open(peer)?, peer, options, false)
     }
 
     fn adopt(
@@ -81,13 +85,15 @@ impl Tcp {
         socket: Fd<Socket>,
         family: SocketAddr,
         options: &LinkOptions,
+        owes_bbr: bool,
     ) -> Result<Box<dyn Link>> {
+        let owes_bbr = owes_bbr || self.shun_bbr(&socket);
         // A sandbox may refuse any of these, and the link works without them.
         let _ = socket.set_tcp_nodelay(true);
         let _ = socket.set_tcp_keepalive(&self.keepalive);
         let _ = set_traffic_class(&socket, family, options);
         let (pipes, distances) = (self.pipes.clone(), self.distances.clone());
-        Ok(Box::new(TcpLink::new(socket, pipes, distances)))
+        Ok(Box::new(TcpLink::new(socket, pipes, distances, owes_bbr)))
     }
 
     /// Listens on `device`, at a port of `range` if there is one.
@@ -133,12 +139,14 @@ impl Tcp {
             socket.bind_device(Some(self.interfaces[device].name.as_bytes()))?;
         }
         socket.bind(&address.into())?;
+        let owes_bbr = self.shun_bbr(&socket);
         socket.listen(i32::MAX)?;
         let address = socket
             .local_addr()?
             .as_socket()
             .ok_or(io::ErrorKind::InvalidData)?;
         Ok(Listener {
+            owes_bbr,
             socket,
             address,
             device,
@@ -182,7 +190,12 @@ impl Tcp {
         });
         match accepted {
             Ok(socket) => Ok(self
-                .adopt(socket, listener.address, &LinkOptions::default())
+                .adopt(
+                    socket,
+                    listener.address,
+                    &LinkOptions::default(),
+                    listener.owes_bbr,
+                )
                 .ok()
                 .zip(from)),
             Err(cause)
@@ -232,11 +245,8 @@ impl Tcp {
         }
     }
 
-    /// Takes a lane that is not yet connected off BBR, until [`Link::pace`] finds that BBR suits it.
-    pub fn shun_bbr(&self, link: &dyn Link) {
-        if let Some(fd) = link.descriptor() {
-            congestion::shun_bbr(&SockRef::from(&fd));
-        }
+    fn shun_bbr(&self, socket: &Socket) -> bool {
+        self.own_congestion && congestion::shun_bbr(socket)
     }
 
     /// Makes both ends of a link that is not yet connected send packets that fit any path.
@@ -277,7 +287,7 @@ impl Transport for Tcp {
                 cause,
             )
         })?;
-        self.adopt(socket, *address, options)
+        self.adopt(socket, *address, options, false)
     }
 }
 
@@ -307,6 +317,8 @@ pub(crate) struct Listener {
     /// Its place among the interfaces.
     pub device: usize,
     tied: bool,
+    /// Its connections start without the host's BBR.
+    owes_bbr: bool,
 }
 
 impl AsFd for Listener {
