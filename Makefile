@@ -100,13 +100,14 @@ test-gpu: build
 
 # The tests that need real verbs, in an emulated guest. ONLY=WORD picks some. They use the wheel's
 # build, as optimised code more than halves their time. PROFILE=dev takes the other tests' build.
-test-rdma:
-	@scripts/setup build nccl package
+test-rdma: optimised-tests
 	SOFT_ROCE_TIMEOUT=$${SOFT_ROCE_TIMEOUT:-2400} $(RDMA_TESTS) \
 		--config 'target."cfg(all())".runner = ["$(CURDIR)/scripts/with-soft-roce"]' \
 		-- --test-threads=1 $(ONLY)
 
+# Apart, as cargo would give build scripts to the runner too.
 optimised-tests:
+	@scripts/setup build nccl package
 	$(RDMA_TESTS) --no-run
 
 RDMA_TESTS = $(if $(filter dev,$(PROFILE)),cargo test --locked,$(call zig,test)) --test soft_roce

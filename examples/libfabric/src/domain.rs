@@ -138,6 +138,17 @@ impl Domain {
         }
     }
 
+    /// A domain of the tcp provider goes on polling the half-open connections of a closed
+    /// endpoint, and crashes. There each endpoint gets its own.
+    pub fn for_one_endpoint(&self) -> Result<Option<Self>> {
+        // SAFETY: `info` is a copy of one from `fi_getinfo`.
+        let open = || unsafe { Self::open(&*self.info.0, self.provider.clone()) };
+        ["tcp", "net"]
+            .contains(&&*self.provider)
+            .then(open)
+            .transpose()
+    }
+
     /// Peers never reach memory by address, so only some providers need to know of it.
     pub fn register(self: &Arc<Self>, memory: &Memory<'_>) -> Result<Region> {
         static KEYS: AtomicU64 = AtomicU64::new(1);

@@ -24,6 +24,7 @@ pub struct Rdm {
     queue: Owned<fid_cq>,
     peers: Owned<fid_av>,
     contexts: Vec<Context>,
+    _private: Option<Domain>,
     domain: Arc<Domain>,
     address: Vec<u8>,
     inject_size: usize,
@@ -31,7 +32,9 @@ pub struct Rdm {
 
 impl Rdm {
     pub fn open(shared: &Arc<Domain>) -> Result<Self> {
-        let (domain, info, none) = (shared.domain.0, shared.info.0, null_mut());
+        let private = shared.for_one_endpoint()?;
+        let opened = private.as_ref().unwrap_or(shared);
+        let (domain, info, none) = (opened.domain.0, opened.info.0, null_mut());
         let mut queue = fi_cq_attr {
             size: 2 * OPERATIONS,
             format: FI_CQ_FORMAT_MSG,
@@ -70,6 +73,7 @@ impl Rdm {
                 queue,
                 peers,
                 contexts: vec![Context::uninit(); OPERATIONS],
+                _private: private,
                 domain: Arc::clone(shared),
                 address,
                 inject_size: (*(*info).tx_attr).inject_size,
