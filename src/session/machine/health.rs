@@ -142,7 +142,9 @@ impl Health {
             self.congest(cx.now);
         }
         let age = cx.now - since;
-        if age >= cx.time(LOSS_WINDOW) && (window.sent >= ENOUGH || age >= CONGESTION) {
+        // Light traffic that loses packets is watched for as long as it takes to know.
+        let stale = age >= CONGESTION && window.unexplained == 0;
+        if age >= cx.time(LOSS_WINDOW) && (window.sent >= ENOUGH || stale) {
             // It takes two windows to clear a path too: a busy host's late acknowledgements look
             // like a queue, and would start the search for another path over and over.
             let loss = match self.loss {
