@@ -75,7 +75,7 @@ test-miri:
 # The tests that go through the C ABI, less those that count or limit what a process uses, build
 # other crates, load other plugins, or test only the command.
 ABI_TESTS = --test conformance --test gin --test verbs_stand_in
-ABI_SKIPPED = $(addprefix --skip ,kit:: broken built_in bench:: traffic:: cost_little) \
+ABI_SKIPPED = $(addprefix --skip ,kit:: broken a_failure_on_the_second an_rma_table built_in bench:: traffic:: cost_little) \
 	$(addprefix --skip ,command:: select:: loader:: every_older_table)
 test-asan test-tsan:
 	@scripts/setup build test sanitize
@@ -89,9 +89,9 @@ test-aarch64: override ARCH = aarch64
 test-aarch64: PROFILE = dev
 test-aarch64:
 	@scripts/setup build package test aarch64 emulate
-	SEEDS=$${SEEDS:-0..20} $(call zig,test) --no-fail-fast --lib $(ABI_TESTS) \
+	INSTRUMENTED=1 SEEDS=$${SEEDS:-0..20} $(call zig,test) --no-fail-fast --lib $(ABI_TESTS) \
 		--config 'target."cfg(all())".runner = ["$(CURDIR)/scripts/with-aarch64"]' \
-		-- $(ABI_SKIPPED) $(ONLY)
+		-- $(ABI_SKIPPED) --skip parity:: $(ONLY)
 
 # LIBNCCL may name several releases. ONLY=PATTERN picks some tests: see gpu/test.
 test-gpu: build

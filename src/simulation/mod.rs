@@ -19,6 +19,7 @@ use wire::Tally;
 use world::World;
 
 const FAILED: &str = "schedules that failed";
+const MISSED: &str = "lossy paths that were not left";
 const CONGESTED: [&str; 2] = [
     "congestion that was borne",
     "congestion that raised an alarm",
@@ -82,6 +83,8 @@ fn every_schedule_keeps_every_invariant() {
         alarms <= 1 + borne / 200,
         "{alarms} false alarms under congestion"
     );
+    let [missed, left] = [MISSED, "failovers for loss"].map(|it| total.get(it).unwrap_or(&0));
+    assert!(*missed <= 1 + left / 100, "{missed} {MISSED}");
     // A simulation that has stopped reaching something must not go on passing.
     for what in [
         "changes of way",

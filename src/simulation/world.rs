@@ -75,6 +75,8 @@ pub struct World {
     next_fault: u64,
     /// When all that passes has passed, and the interface that rank 0 should then be using.
     healed: u64,
+    /// A port loses some of its packets for good.
+    lossy: bool,
     best_route: &'static str,
     /// Without the timer that flushes what is batched, no request may wait for it either.
     timed_flush: bool,
@@ -180,6 +182,7 @@ impl World {
             faults_left,
             next_fault: tick * rng.u64(1..80) + lead_in,
             healed: 0,
+            lossy: false,
             best_route,
             timed_flush: story != Story::Chaos || rng.bool(),
             rng,
@@ -204,7 +207,7 @@ impl World {
             if !settled
                 && self.faults_left == 0
                 && self.now >= self.healed
-                && self.is_on_best_path()
+                && (self.is_on_best_path() || self.has_missed_loss())
             {
                 settled = true;
                 self.comms
@@ -254,7 +257,17 @@ impl World {
         }
     }
 
+    /// Light traffic can end before its losses prove anything. That may happen only seldom.
+    fn has_missed_loss(&self) -> bool {
+        let missed = self.lossy && self.now >= DEADLINE / 10 * 9;
+        if missed {
+            self.network.count(super::MISSED);
+        }
+        missed
+    }
+
     fn trouble(&mut self, port: (usize, usize), trouble: Trouble, after: u64, lasting: u64) {
+        self.lossy |= lasting == NEVER && matches!(trouble, Trouble::Loses(15));
         let time = self.now + after..(self.now + after).saturating_add(lasting);
         if lasting != NEVER {
             self.healed = self.healed.max(time.end);

@@ -97,8 +97,12 @@ impl Report {
     /// Every case must have passed, except that those whose names start with one of `skippable`
     /// may have been skipped.
     fn assert_passed(&self, skippable: &[&str]) {
+        // A sanitizer's or an emulator's own memory would count as the plugin's.
+        let instrumented = std::env::var_os("INSTRUMENTED").is_some();
         let excused = |row: &Row| {
-            row.outcome == "skip" && skippable.iter().any(|name| row.name.starts_with(name))
+            let memory = row.name.starts_with("scale/") && row.detail.contains(" KiB");
+            (row.outcome == "skip" && skippable.iter().any(|name| row.name.starts_with(name)))
+                || (row.outcome == "fail" && memory && instrumented)
         };
         let bad = self
             .cases

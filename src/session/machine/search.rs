@@ -246,7 +246,7 @@ impl Search {
         let refused = (self.refused.filter(|_| reason == Reason::Down))
             .map_or(Duration::ZERO, |(first, latest)| latest - first);
         let open = || (paths.all.iter()).filter(|path| !path.dial.failed_with(&SHUT));
-        let dead = refused >= REFUSAL && open().next().is_none();
+        let dead = refused >= cx.time(REFUSAL) && open().next().is_none();
         let likely = refused >= PARTIAL_REFUSAL && !open().any(|path| path.worked && !path.hung_up);
         let overdue = cx.is_due(self.heard + cx.config.peer_timeout);
         // A connection that has been made is seen to its end.

@@ -70,7 +70,7 @@ pub const CONGESTION: Duration = ms(10_000);
 /// A process that was stopped gets this long to read its links again.
 pub const CATCH_UP: Timer = Timer(ms(2000), 4);
 /// Ports that all stay closed mean a dead process, and not a firewall that is being reloaded.
-pub const REFUSAL: Duration = ms(500);
+pub const REFUSAL: Timer = Timer(ms(500), 4);
 /// The same while some other path does not answer: that one may be in a short outage.
 pub const PARTIAL_REFUSAL: Duration = ms(4000);
 /// A proxy takes a connection for a dead process too, and closes it sooner than this.
