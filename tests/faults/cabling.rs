@@ -96,14 +96,18 @@ fn two_cables_to_a_neighbour_are_both_used() -> Result<()> {
         ring(site, 3, 2)?;
         let mut job = Job::start(&site.ranks_at(&NAMES[..2]), 2)?;
         job.both_ways(1, Sizes::Large)?;
+        // Then one cable is too little even for a busy machine. Slowed under traffic, it would
+        // hold acknowledgements back for long enough to look silent.
+        job.drain()?;
+        for (host, n) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+            let cable = towards(1 - host, n);
+            let slower =
+                format!("tc qdisc change dev {cable} root tbf rate 100mbit burst 32k limit 8m");
+            site.sh(NAMES[host], &slower)?;
+        }
+        job.resume()?;
         for host in [0, 1] {
             let cables = [0, 1].map(|n| towards(1 - host, n));
-            // Then one cable is too little even for a busy machine.
-            for cable in &cables {
-                let slower =
-                    format!("tc qdisc change dev {cable} root tbf rate 60mbit burst 32k limit 8m");
-                site.sh(NAMES[host], &slower)?;
-            }
             let shares = shares(site, &mut job, host, &[&cables[0], &cables[1], "mgmt"])?;
             let even = shares[0].min(shares[1]) > 0.2 && shares[2] < 0.01;
             ensure!(even, "{shares:?}\n{}", job.story());

@@ -70,7 +70,9 @@ fn eleven_senders_into_one_slow_port_raise_no_alarm() -> Result<()> {
             job.join((rank, 0), (0, 0), Sizes::Large)?;
         }
         job.order_all(|| post(true))?;
-        job.endure(seconds(13.0))?;
+        // With the draining, this ends before a flow's sixth retry. One that loses all six is
+        // replaced, as it cannot be told from a broken one.
+        job.endure(seconds(9.0))?;
         let counters = site.sh(SWITCH, "tc -s qdisc show dev b0")?;
         ensure!(!counters.contains("dropped 0,"), "{counters}");
         job.drain()?;

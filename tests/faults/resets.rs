@@ -60,7 +60,9 @@ fn traffic_resumes_at_once() -> Result<()> {
 fn a_storm_loses_nothing_and_leaks_nothing() -> Result<()> {
     run(Layout::Rails, |site| {
         for cores in POOLS {
-            let mut job = Job::flowing(&site.ranks(2).env("RUSTNET_CORES", cores), Sizes::Mixed)?;
+            // Or more lanes would count as a leak.
+            let ranks = site.ranks(2).env("RUSTNET_FLOWS", "4");
+            let mut job = Job::flowing(&ranks.env("RUSTNET_CORES", cores), Sizes::Mixed)?;
             job.join((0, 0), (1, 0), Sizes::Eager)?;
             job.join((1, 0), (0, 0), Sizes::Large)?;
             job.flows()?;
