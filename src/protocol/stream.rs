@@ -67,11 +67,15 @@ impl Outbox {
     }
 
     /// Whether a payload of `len` bytes may be added now. When memory is short it waits for
-    /// acknowledgements instead, and leaves room for the frames that cannot wait.
+    /// acknowledgements instead, and leaves room for the frames that cannot wait. It does not wait
+    /// for all of them: traffic the other way keeps a few such frames unacknowledged for ever.
     #[inline]
     pub(super) fn admits(&mut self, len: usize) -> bool {
         let (wanted, capacity) = (self.held() + len, self.bytes.capacity());
-        wanted <= capacity - capacity / 8 || self.grow(wanted) || self.is_acknowledged()
+        wanted <= capacity - capacity / 8
+            || self.grow(wanted)
+            || self.held() <= ALLOWANCE
+            || self.is_acknowledged()
     }
 
     #[cold]
@@ -267,5 +271,21 @@ impl Inbox {
             self.received += len as u64;
         }
         Ok(decoded.map(|(frame, _)| frame))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::frame::MAX_TAIL;
+
+    #[test]
+    fn without_budget_a_payload_waits_for_the_last_and_not_for_small_frames() {
+        let mut out = Outbox::new(&Budget::new(0));
+        out.push(Frame::Lanes { most: 1 });
+        assert!(out.admits(MAX_TAIL));
+        let text = &[0; MAX_TAIL];
+        out.push(Frame::Note { text });
+        assert!(!out.admits(MAX_TAIL));
     }
 }
