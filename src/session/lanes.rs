@@ -13,7 +13,7 @@ use crate::path::{Means, Path, Sample};
 use crate::protocol::MAX_LANES;
 use crate::protocol::bulk::Way;
 use crate::settings::Compress;
-use crate::transport::Link;
+use crate::transport::{Flow, Link};
 
 /// How often lanes in use are measured, and the budgets looked at.
 const SAMPLE: Duration = Duration::from_millis(4);
@@ -23,8 +23,8 @@ const IDLE: Duration = Duration::from_secs(30);
 /// From this distance on, NCCL's own buffers limit a large all-reduce.
 const FAR: Duration = Duration::from_millis(2);
 /// A queue that has stood since the session began would pass for distance. It seldom stands
-/// for this long.
-const SURE: Duration = Duration::from_secs(3);
+/// for this long, unless it overflows and drops one packet in so many.
+const SURE: (Duration, u64) = (Duration::from_secs(3), 50);
 
 /// What the service thread has for moving bytes.
 #[derive(Clone, Copy)]
@@ -49,6 +49,8 @@ pub struct Lanes {
     reviewed: Instant,
     /// When a large message was last on its way.
     active: Option<Instant>,
+    /// What the lanes have sent on this path.
+    sent: Flow,
     /// The latest lull at the last sample, and whether messages were moving then.
     seen: (u64, bool),
     pub wanted: usize,
@@ -67,6 +69,7 @@ impl Lanes {
             sampled: now,
             reviewed: now,
             active: None,
+            sent: Flow::default(),
             seen: (0, false),
             wanted: 0,
         }
@@ -149,6 +152,7 @@ impl Lanes {
                 sample.lanes += 1;
             }
             self.path.sample(now, &sample, &means);
+            self.sent.add(&sample.flow);
             let working = lanes.iter().filter(|it| it.duty() == Duty::Working).count();
             let limit = self
                 .path
@@ -195,7 +199,7 @@ impl Lanes {
         }
         if self.about.1 != state.observed.route {
             self.about = (epoch, state.observed.route.clone(), now);
-            self.path = Path::default();
+            (self.path, self.sent) = Default::default();
         }
         self.locate(state);
     }
@@ -231,7 +235,8 @@ impl Lanes {
 
     fn is_surely_far(&self, now: Instant) -> bool {
         let sends = self.active.is_some_and(|last| now < last + REVIEW);
-        self.path.distance() >= FAR && sends && now >= self.about.2 + SURE
+        let crowded = self.sent.resent * SURE.1 > self.sent.packets;
+        self.path.distance() >= FAR && sends && !crowded && now >= self.about.2 + SURE.0
     }
 
     /// The most lanes in one direction. Where there are too few for all, the first to come keep

@@ -69,10 +69,10 @@ fn eleven_senders_into_one_slow_port_raise_no_alarm() -> Result<()> {
         for rank in 1..12 {
             job.join((rank, 0), (0, 0), Sizes::Large)?;
         }
+        // A queue that is older than a session would pass for distance.
+        job.opens()?;
         job.order_all(|| post(true))?;
-        // With the draining, this ends before a flow's sixth retry. One that loses all six is
-        // replaced, as it cannot be told from a broken one.
-        job.endure(seconds(9.0))?;
+        job.endure(seconds(15.0))?;
         let counters = site.sh(SWITCH, "tc -s qdisc show dev b0")?;
         ensure!(!counters.contains("dropped 0,"), "{counters}");
         job.drain()?;

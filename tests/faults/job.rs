@@ -249,6 +249,15 @@ impl Job {
         }
     }
 
+    /// Waits until every connection that should work is open.
+    pub fn opens(&mut self) -> Result<()> {
+        let opened = self.until("the comms", |job| {
+            let open = |&(from, to): &(Comm, Comm)| job.comm(from).open && job.comm(to).open;
+            Ok(job.pairs.iter().all(open))
+        });
+        opened.map(drop)
+    }
+
     /// Fails if a connection that should work has failed.
     pub fn healthy(&self) -> Result<()> {
         let mut comms = self

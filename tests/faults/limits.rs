@@ -119,10 +119,7 @@ fn starved(ranks: Launch, comms: &[(usize, Sizes)]) -> Result<(Job, Vec<(Comm, C
         .iter()
         .map(|&(from, sizes)| job.join((from, 0), (1 - from, 0), sizes));
     let pairs = pairs.collect::<Result<Vec<_>>>()?;
-    job.until("the comms", |job| {
-        let open = |&(from, to): &(Comm, Comm)| job.comm(from).open && job.comm(to).open;
-        Ok(pairs.iter().all(open))
-    })?;
+    job.opens()?;
     job.order_all(|| Order::LimitMemory(6 << 20))?;
     Ok((job, pairs))
 }

@@ -61,7 +61,7 @@ pub const SAMPLE_LANES: Duration = ms(15);
 pub const SUSPICION: Timer = Timer(ms(300), 3);
 /// Two have, and the links may be replaced.
 pub const SILENCE: Timer = Timer(ms(700), 5);
-/// Six have. A congested path does that to a healthy flow only once in a long while.
+/// Six or more have. A congested path does that to a healthy flow only once in a long while.
 pub const CONGESTED_SILENCE: Timer = Timer(ms(13_000), 64);
 /// A congested path gets several tries at a connection before traffic leaves it.
 pub const CONGESTED_HEAD_START: Timer = Timer(ms(2500), 16);

@@ -16,6 +16,9 @@ use crate::{Error, Result};
 
 /// Linux waits at least this long before its first retransmission.
 const FIRST_RETRY: Duration = Duration::from_millis(200);
+/// Linux 6.15 and later take a limit on the pause between retransmissions, of at least this.
+const TCP_RTO_MAX_MS: libc::c_int = 44;
+const LONGEST_RETRY: Duration = Duration::from_secs(1);
 /// Probes of a closed window back off to minutes, so after this long they prove nothing.
 const CLOSED_WINDOW: Duration = Duration::from_secs(4);
 /// How long a measure of a lane's pace is used, and the least that it is taken to be.
@@ -61,6 +64,16 @@ impl TcpLink {
     fn suit_congestion_control(&mut self, info: &libc::tcp_info) {
         let distance = self.distance.update(info);
         self.owes_bbr = self.owes_bbr && !congestion::restore_bbr(&self.socket, info, distance);
+    }
+
+    /// A flow that a crowded queue keeps dropping would back off until its message, and so the whole
+    /// collective, waits for tens of seconds. Other flows keep the kernel's own patience.
+    fn limit_backoff(&self, info: &libc::tcp_info) {
+        let limit = LONGEST_RETRY.max(8 * Duration::from_micros(info.tcpi_rtt.into()));
+        if info.tcpi_retransmits > 0 && Duration::from_micros(info.tcpi_rto.into()) > limit / 2 {
+            let limit = limit.as_millis() as _;
+            let _ = set_option(&self.socket, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, limit);
+        }
     }
 }
 
@@ -275,6 +288,7 @@ impl Link for TcpLink {
     fn status(&mut self) -> LinkStatus {
         let (info, now) = (info(self.socket.as_fd()), Instant::now());
         self.suit_congestion_control(&info);
+        self.limit_backoff(&info);
         let backlog = backlog(self.socket.as_fd());
         let unheard = Duration::from_millis(info.tcpi_last_ack_recv.into());
         let retrying = info.tcpi_retransmits > 0 || info.tcpi_probes > 0;
