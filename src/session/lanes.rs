@@ -226,8 +226,10 @@ impl Lanes {
         }
 
         let incoming = state.lanes_going(false).count();
-        let share = self.share(state);
-        if (incoming > share || self.allowed < share) && self.allowed != share {
+        // With none left a peer keeps what it has, or a thousand would dial and be refused for ever.
+        let is_spent = directory.budget.left(Use::Lanes) == 0;
+        let share = (self.share(state)).min(if is_spent { incoming } else { MAX_LANES });
+        if (is_spent || incoming > share || self.allowed < share) && self.allowed != share {
             self.allowed = share;
             state.mux.allow_lanes(share);
         }

@@ -28,6 +28,8 @@ fn lanes_give_way_to_new_peers() -> Result<()> {
         // In so deep a queue, BBR leaves some of the last flows a hundredth of the others' share.
         site.sh("a", "echo reno >/proc/sys/net/ipv4/tcp_congestion_control")?;
         let (mut job, peers) = (Job::start(&site.ranks(2), 2)?, peers()?);
+        let link = format!("root tbf rate {}mbit burst 128k limit 8m", peers * 40 / 9);
+        site.sh("a", &format!("tc qdisc change dev eth0 {link}"))?;
         job.order(1, Order::LimitDescriptors(2 * peers as u64 + 40))?;
         job.restart(-1)?;
         for _ in 0..3 {
@@ -62,9 +64,7 @@ fn a_receiver_that_posts_nothing_holds_no_more_than_its_budget() -> Result<()> {
         let post = |sends, receives| move || Order::Post { sends, receives };
         job.order_all(post(false, false))?;
         meet(&mut job, peers, Sizes::Small)?;
-        job.until("the comms", |job| {
-            Ok((0..peers).all(|comm| job.comm((0, comm)).open && job.comm((1, comm)).open))
-        })?;
+        job.opens()?;
         let before = [job.usage(0)?.memory, job.usage(1)?.memory];
         job.order_all(post(true, false))?;
         job.endure(seconds(2.0))?;
