@@ -70,7 +70,9 @@ pub struct Mux {
     notices: VecDeque<Notice>,
     /// Something other than acknowledgements has been read since the last one sent.
     owed: bool,
-    /// How much had been read by then.
+    /// A piece has. Its sender may be short of memory, and wait with the next until it hears so.
+    awaited: bool,
+    /// How much had been read at the last acknowledgement.
     told: u64,
     /// A failed comm's memory is still within reach of the links.
     fence_wanted: bool,
@@ -98,6 +100,7 @@ impl Mux {
             unchanged: None,
             notices: VecDeque::new(),
             owed: false,
+            awaited: false,
             told: 0,
             fence_wanted: false,
             link_busy: false,
@@ -212,8 +215,8 @@ impl Mux {
         }
         // Acknowledgements count here, or a peer that sends nothing else would keep them all.
         let untold = (self.inbox.received() - self.told) as usize;
-        if any && untold.max(self.common.out.unsent()) >= ACK_EVERY {
-            self.owed = true;
+        if any && (self.awaited || untold.max(self.common.out.unsent()) >= ACK_EVERY) {
+            (self.owed, self.awaited) = (true, false);
             self.flush_soon();
         }
         Ok(any)
@@ -290,7 +293,10 @@ impl Mux {
                 self.lanes_allowed = MAX_LANES.min(most as usize);
                 return Ok(());
             }
-            Frame::Piece { piece, .. } => piece.comm.get(),
+            Frame::Piece { piece, .. } => {
+                self.awaited = true;
+                piece.comm.get()
+            }
             Frame::Eager { comm, .. }
             | Frame::Push { comm, .. }
             | Frame::ReadyToSend { comm, .. }
