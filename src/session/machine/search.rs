@@ -217,7 +217,7 @@ impl Search {
             Reason::Better | Reason::Lossy => PROBE_PAUSE,
             _ => backoff(path.dial.failures),
         };
-        let error = error.unwrap_or_else(no_answer);
+        let (error, started) = (error.unwrap_or_else(no_answer), path.dial.started);
         path.dial.fail(error.clone(), pause, cx);
         path.clean_probes = 0;
         let known = in_use || (first && likeliest);
@@ -226,7 +226,8 @@ impl Search {
             return Err(error);
         }
         if known && (path.hung_up || path.dial.failed_with(&[libc::ECONNREFUSED])) {
-            self.refused = Some((self.refused.map_or(cx.now, |run| run.0), cx.now));
+            // A process that was held up sees a refusal late.
+            self.refused = Some((self.refused.map_or(cx.now, |run| run.0), started));
         } else if in_use {
             self.refused = None;
         }
